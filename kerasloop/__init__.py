@@ -1,0 +1,20 @@
+"""A faster Keras training loop: several optimizers, several validation sets, exact resume."""
+
+from kerasloop import callbacks
+from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.mixing import mix_in
+from kerasloop.model import CustomFitModel
+from kerasloop.plots import plot_history
+from kerasloop.updates.update import Update
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "CustomFitModel",
+    "Update",
+    "__version__",
+    "callbacks",
+    "mix_in",
+    "plot_history",
+]

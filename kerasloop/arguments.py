@@ -1,0 +1,161 @@
+"""The arguments of `fit_custom`, checked."""
+
+import dataclasses
+import math
+import numbers
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.checks import listed, one_of, seconds_or_none, whole, whole_or_none, wrong
+from kerasloop.data.opening import is_stream
+from kerasloop.engine.choice import ENGINES
+from kerasloop.position import Limits
+
+_NO_EPOCH_LIMIT = 2**31 - 1  # Callbacks expect an int.
+
+
+@dataclasses.dataclass
+class SetArguments:
+    """One validation set."""
+
+    name: str | None
+    data: Any
+    steps: int | None
+    batch_size: int | None
+    frequency: int | frozenset[int]
+
+
+@dataclasses.dataclass
+class Arguments:
+    x: Any
+    y: Any
+    batch_size: Any
+    epochs: Any
+    verbose: Any
+    callbacks: Any
+    validation_split: Any
+    validation_data: Any
+    shuffle: Any
+    class_weight: Any
+    sample_weight: Any
+    initial_epoch: Any
+    steps_per_epoch: Any
+    validation_steps: Any
+    validation_batch_size: Any
+    validation_freq: Any
+    max_steps: Any
+    max_time: Any
+    checkpoint: Any
+    engine: Any
+    max_block_steps: Any
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "steps_per_epoch", "max_steps", "max_block_steps"):
+            setattr(self, name, whole_or_none(name, getattr(self, name)))
+        self.epochs = whole_or_none("epochs", self.epochs, least=0)
+        self.initial_epoch = whole("initial_epoch", self.initial_epoch, least=0)
+        self.max_time = seconds_or_none("max_time", self.max_time)
+        one_of("verbose", self.verbose, ("auto", 0, 1, 2))
+        one_of("shuffle", self.shuffle, (True, False, "batch", None))
+        one_of("engine", self.engine, ENGINES)
+        self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
+        split = self.validation_split = self.validation_split or 0.0
+        if not (isinstance(split, numbers.Real) and 0 <= float(split) < 1):
+            raise ValueError(wrong("validation_split", "a fraction from 0 to below 1", split))
+        if self.class_weight is not None and self.sample_weight is not None:
+            raise ValueError("Expected `class_weight` or `sample_weight`, and received both.")
+        if isinstance(self.checkpoint, str | os.PathLike):
+            self.checkpoint = Checkpoint(self.checkpoint)
+        if not isinstance(self.checkpoint, Checkpoint | None):
+            raise TypeError(wrong("checkpoint", "a folder or a `Checkpoint`", self.checkpoint))
+        if self.epochs is None and not self.has_budget:
+            self.epochs = 1
+        self._obey_debug_limit("epochs", keras.config.max_epochs())
+        self._obey_debug_limit("steps_per_epoch", keras.config.max_steps_per_epoch())
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_steps is not None or self.max_time is not None
+
+    @property
+    def splits(self) -> bool:
+        return bool(self.validation_split) and self.validation_data is None
+
+    def limits(self) -> Limits:
+        return Limits(
+            epochs=math.inf if self.epochs is None else self.epochs,
+            steps_per_epoch=self.steps_per_epoch or math.inf,
+            max_steps=self.max_steps or math.inf,
+            deadline=time.monotonic() + (self.max_time or math.inf),
+        )
+
+    def callback_params(self, pass_length: int | None) -> dict[str, Any]:
+        steps, epochs = self.steps_per_epoch or pass_length, self.epochs
+        if epochs is None and self.max_steps and steps:
+            epochs = self.initial_epoch + math.ceil(self.max_steps / steps)
+        epochs = _NO_EPOCH_LIMIT if epochs is None else epochs
+        return {"verbose": self.verbose, "epochs": epochs, "steps": steps}
+
+    def validation_sets(self) -> list[SetArguments]:
+        data = self.validation_data
+        sets: dict[Any, Any] = {} if data is None and not self.splits else {None: data}
+        if isinstance(data, Mapping) and _names_sets(data):
+            sets = dict(data)
+        steps = self._by_set("validation_steps", sets, None, whole_or_none)
+        sizes = self._by_set("validation_batch_size", sets, None, whole_or_none)
+        frequencies = self._by_set("validation_freq", sets, 1, _frequency)
+        return [
+            SetArguments(name, one, steps[name], sizes[name] or self.batch_size, frequencies[name])
+            for name, one in sets.items()
+        ]
+
+    def _by_set(
+        self, argument: str, sets: Mapping[Any, Any], default: Any, check: Any
+    ) -> dict[Any, Any]:
+        value = getattr(self, argument)
+        if not isinstance(value, Mapping):
+            return dict.fromkeys(sets, check(argument, value))
+        if unknown := [name for name in value if name is None or name not in sets]:
+            raise ValueError(
+                f"The keys of `{argument}` must name validation sets: "
+                f"{listed(filter(None, sets))}. Received: {listed(unknown)}"
+            )
+        return {name: check(f"{argument}[{name!r}]", value.get(name, default)) for name in sets}
+
+    def _obey_debug_limit(self, name: str, limit: int | None) -> None:
+        value = getattr(self, name)
+        if limit and (value is None or value > limit):
+            warnings.warn(
+                f"Limiting {name} to {limit}, as Keras's configuration says.", stacklevel=2
+            )
+            setattr(self, name, limit)
+
+
+def _names_sets(data: Mapping[Any, Any]) -> bool:
+    sets = [name for name, value in data.items() if isinstance(value, tuple) or is_stream(value)]
+    if not data or 0 < len(sets) < len(data):
+        raise ValueError(
+            "`validation_data` as a dict must hold only sets (tuples, or sources of batches) or "
+            f"only arrays (named inputs). Received the sets {listed(sets)} and the arrays "
+            f"{listed(name for name in data if name not in sets)}. Write `(x,)` for a set that "
+            "has no targets."
+        )
+    if bad := [
+        name for name in sets if not (isinstance(name, str) and name and name.isprintable())
+    ]:
+        raise ValueError(
+            f"The names in `validation_data` must be printable strings. Received: {listed(bad)}"
+        )
+    return bool(sets)
+
+
+def _frequency(name: str, value: Any) -> int | frozenset[int]:
+    if isinstance(value, list | tuple | set | range):
+        return frozenset(whole(name, epoch, least=0) for epoch in value)
+    return whole(name, value)

@@ -1,0 +1,38 @@
+"""The state of stateful recurrent layers, between epochs and around validation."""
+
+from typing import Any
+
+import keras
+
+from kerasloop.variables import recurrent_states, restore, snapshot
+
+
+class ResetStates(keras.callbacks.Callback):
+    """Resets stateful RNNs at the start of each epoch.
+
+    Each validation set starts from the zero state, and leaves training's state as it was.
+
+    Example:
+
+    ```python
+    model.fit_custom(chunks, validation_data=held_out_chunks, callbacks=[ResetStates()])
+    ```
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._training_state: list[Any] = []
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self._reset()
+
+    def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
+        self._training_state = snapshot(recurrent_states(self.model))
+        self._reset()
+
+    def on_test_end(self, logs: dict[str, Any] | None = None) -> None:
+        restore(self._training_state)
+
+    def _reset(self) -> None:
+        for state in recurrent_states(self.model):
+            state.assign(keras.ops.zeros(state.shape, state.dtype))

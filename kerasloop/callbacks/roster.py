@@ -1,0 +1,145 @@
+"""All the callbacks of one call of `fit_custom`."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.callbacks.batch_hooks import BatchHooks
+from kerasloop.callbacks.csv_log import CsvLog
+from kerasloop.callbacks.forwarding import innermost
+from kerasloop.callbacks.managed import Managed
+from kerasloop.callbacks.monitors import BestSaver, Monitor, OrbaxSaver
+from kerasloop.callbacks.stock import Backup, Board, EMASwapper, NaNGuard, Progbar
+from kerasloop.checks import wrong
+from kerasloop.updates.group import unwrapped
+from kerasloop.variables import attribute_optimizers
+
+_stock = keras.callbacks
+_KNOWN = (BestSaver, OrbaxSaver, Backup, Board, CsvLog, EMASwapper, NaNGuard, Progbar)
+_WRITERS = (
+    _stock.CSVLogger,
+    _stock.ModelCheckpoint,
+    _stock.OrbaxCheckpoint,
+    _stock.ProgbarLogger,
+    _stock.RemoteMonitor,
+    _stock.TensorBoard,
+)
+_RATE_SETTERS = (_stock.LearningRateScheduler, _stock.ReduceLROnPlateau)
+
+
+class Roster:
+    def __init__(self, callbacks: Any, is_chief: bool) -> None:
+        given = _flattened(callbacks)
+        given = [c for c in given if is_chief or not isinstance(innermost(c), _WRITERS)]
+        histories = [callback for callback in given if isinstance(callback, _stock.History)]
+        self.history = histories[-1] if histories else _stock.History()
+        self._managed = list(map(_managed, given if histories else [*given, self.history]))
+        self.epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
+        note = _stock.LambdaCallback(on_epoch_end=lambda _, logs: setattr(self, "epoch_logs", logs))
+        self.hooks = _stock.CallbackList([*self._managed, note])
+
+    def has(self, kind: type | tuple[type, ...]) -> bool:
+        return any(isinstance(callback.inner, kind) for callback in self._managed)
+
+    @property
+    def may_change_the_step(self) -> bool:
+        """Whether a callback might freeze a layer, say, or set a summary writer."""
+        modules = (type(callback.inner).__module__ for callback in self._managed)
+        is_foreign = any(not module.startswith(("keras.", "kerasloop.")) for module in modules)
+        return is_foreign or self.has((_stock.LambdaCallback, _stock.TensorBoard))
+
+    def attach(
+        self,
+        model: keras.Model,
+        params: dict[str, Any],
+        sets: list[str | None],
+        run: contextlib.ExitStack,
+    ) -> None:
+        self._model = model
+        self._warn_of_unreachable_rates(model)
+        model.history = self.history
+        self.hooks.set_model(model)
+        self.hooks.set_params(params)
+        vars(self.history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
+        self.history._set_names = [name for name in sets if name]
+        for callback in self._managed:
+            callback.attach(run)
+            if isinstance(callback, Monitor):
+                callback.set_names = sets
+
+    def batch_hooks(self, phase: str) -> BatchHooks:
+        """Made for each epoch, since callbacks may rebind their hooks."""
+        return BatchHooks(self._managed, phase, self._model.steps_per_execution)
+
+    def end_epoch(self, epoch: int, logs: dict[str, Any], skipped_sets: list[str | None]) -> None:
+        for callback in self._managed:
+            if isinstance(callback, Monitor):
+                callback.skipped_sets = skipped_sets
+        self.hooks.on_epoch_end(epoch, logs)
+        for key, values in self.history.history.items():
+            epochs = self.history._epochs_of.setdefault(key, [])
+            epochs += [epoch] * (len(values) - len(epochs))
+
+    def before_closing(self) -> None:
+        for callback in self._managed:
+            callback.before_closing()
+
+    # Checkpoints
+
+    def stock_state(self) -> dict[str, Any]:
+        return {label: callback.stock_state() for label, callback in self._labelled()}
+
+    def own_state(self) -> dict[str, Any]:
+        return {label: callback.own_state() for label, callback in self._labelled()}
+
+    def history_state(self) -> dict[str, Any]:
+        history = self.history
+        return {"epochs": history.epoch, "logs": history.history, "epochs_of": history._epochs_of}
+
+    def restore(self, stock: dict[str, Any], own: dict[str, Any], history: dict[str, Any]) -> None:
+        for label, callback in self._labelled():
+            if label in stock:
+                callback.restore_stock_state(stock[label])
+            callback.restore_own_state(own.get(label))
+        self.history.epoch, self.history.history = history["epochs"], history["logs"]
+        self.history._epochs_of = history["epochs_of"]
+
+    def _labelled(self) -> list[tuple[str, Managed]]:
+        labels = [callback.label for callback in self._managed]
+        return [
+            (f"{label} {labels[:index].count(label)}", self._managed[index])
+            for index, label in enumerate(labels)
+        ]
+
+    def _warn_of_unreachable_rates(self, model: keras.Model) -> None:
+        if not self.has(_RATE_SETTERS):
+            return
+        reached = [unwrapped(model.optimizer), *getattr(model.optimizer, "optimizers", [])]
+        if any(unwrapped(held) not in reached for held in attribute_optimizers(model)):
+            warnings.warn(
+                "A learning-rate callback cannot reach the optimizers that the model keeps as "
+                "plain attributes. Pass them as `compile(optimizer={name: optimizer})`, and use "
+                "`self.optimizers[name]` in the step.",
+                stacklevel=2,
+            )
+
+
+def _flattened(callbacks: Any) -> list[keras.callbacks.Callback]:
+    if callbacks is None:
+        return []
+    if type(callbacks) is _stock.CallbackList:
+        return _flattened(callbacks.callbacks)
+    if isinstance(callbacks, list | tuple):
+        return [callback for item in callbacks for callback in _flattened(item)]
+    if isinstance(callbacks, type) or not hasattr(callbacks, "set_model"):
+        raise TypeError(wrong("callbacks", "a list of Keras callback instances", callbacks))
+    return [callbacks]
+
+
+def _managed(callback: keras.callbacks.Callback) -> Managed:
+    inner = innermost(callback)
+    general = Monitor if isinstance(inner, _keras.MonitorCallback) else Managed
+    return next((kind for kind in _KNOWN if isinstance(inner, kind.stock)), general)(callback)

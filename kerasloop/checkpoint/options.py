@@ -1,0 +1,49 @@
+"""Where and how often a run is saved."""
+
+import datetime
+import os
+import pathlib
+
+from kerasloop.checks import seconds_or_none, whole, whole_or_none, wrong
+
+
+class Checkpoint:
+    """Where and how often `fit_custom` saves a run, so that the same call goes on exactly.
+
+    A run is always saved at each epoch's end, when a budget ends, and on SIGTERM or Ctrl-C.
+
+    Example:
+
+    ```python
+    model.fit_custom(x, y, epochs=50, checkpoint=Checkpoint("runs/a", every_seconds=600))
+    ```
+
+    Args:
+        directory: A folder for this run alone. It is made if need be.
+        every_steps: Also save whenever the run's step count is a multiple of this.
+        every_seconds: Also save when so many seconds, or a `timedelta`, have passed since the
+            last save.
+        keep: How many of the newest checkpoints to keep.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        every_steps: int | None = None,
+        every_seconds: float | datetime.timedelta | None = None,
+        keep: int = 2,
+    ) -> None:
+        if not isinstance(directory, str | os.PathLike):
+            raise TypeError(wrong("directory", "the path of a folder", directory))
+        if not str(directory) or "://" in str(directory):
+            raise ValueError(wrong("directory", "the path of a local or mounted folder", directory))
+        self.directory = pathlib.Path(directory).expanduser()
+        self.every_steps = whole_or_none("every_steps", every_steps)
+        self.every_seconds = seconds_or_none("every_seconds", every_seconds)
+        self.keep = whole("keep", keep)
+
+    def __repr__(self) -> str:
+        return (
+            f"Checkpoint({str(self.directory)!r}, every_steps={self.every_steps}, "
+            f"every_seconds={self.every_seconds}, keep={self.keep})"
+        )

@@ -1,0 +1,162 @@
+"""Data that is all at hand and can be indexed by row."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasloop import _keras
+from kerasloop.data.block import Block, Layout
+from kerasloop.data.leaves import COMPOSITES, as_leaf, flatten, is_scipy
+from kerasloop.data.source import Position, Source
+
+LIST_OF_BATCHES = (
+    "A list is read as the inputs of one model. For a list of batches, pass `lambda: batches`."
+)
+
+
+class Table:
+    """Inputs, targets and weights with the same number of rows."""
+
+    def __init__(self, name: str, x: Any, y: Any, sample_weight: Any) -> None:
+        self.may_be_batches = isinstance(x, list) and y is None
+        leaves: list[Any] = []
+        self.skeleton = flatten(_packed(name, x, y, sample_weight), leaves)
+        try:
+            leaves = [leaf.tocsr() if is_scipy(leaf) else as_leaf(leaf) for leaf in leaves]
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Cannot read {name}: {error}") from error
+        sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]
+        if len(set(sizes)) != 1 or sizes[0] is None:
+            raise ValueError(
+                f"The arrays of {name} must all have the same number of rows. Received the "
+                f"shapes {[tuple(leaf.shape) for leaf in leaves]}. "
+                + (LIST_OF_BATCHES if self.may_be_batches else "")
+            )
+        if not sizes[0]:
+            raise ValueError(f"Cannot use {name}: it is empty, with arrays of 0 rows.")
+        self.rows = range(sizes[0])
+        self.arrays = [a if isinstance(a, np.ndarray) else _keras.sliceable(a) for a in leaves]
+
+
+def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
+    if sample_weight is None:
+        return keras.utils.pack_x_y_sample_weight(x, y)
+    outputs: list[Any] = []
+    weights: list[Any] = []
+    several_outputs = isinstance(flatten(y, outputs), tuple)
+    if several_outputs and not isinstance(flatten(sample_weight, weights), tuple):
+        if np.shape(sample_weight)[1:] not in ((), (1,)):
+            raise ValueError(
+                f"One `sample_weight` for all outputs of {name} must have one number a row. "
+                f"Received the shape {np.shape(sample_weight)}."
+            )
+        return x, y, keras.tree.map_structure(lambda _: sample_weight, y)
+    return x, y, sample_weight
+
+
+class ArraySource(Source):
+    """Gathers only the rows of one block at a time, so that nothing is copied or loaded whole."""
+
+    shapes_vary = False
+    runs_user_code = False
+
+    def __init__(
+        self,
+        name: str,
+        table: Table,
+        rows: range,
+        batch_size: int | None,
+        steps: int | None,
+        shuffle: bool | str,
+    ) -> None:
+        super().__init__(name)
+        self._table = table
+        self.may_be_batches = table.may_be_batches
+        self._rows = rows
+        self._batch_size = batch_size or (math.ceil(len(rows) / steps) if steps else 32)
+        self.length = math.ceil(len(rows) / self._batch_size)
+        self._shuffle = shuffle
+        self._pass_order: np.ndarray | None = None
+        self._layouts: dict[int, Layout] = {}
+        if shuffle:
+            self._shuffle_passes()
+
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        start = self.index * self._batch_size
+        left = len(self._rows) - start
+        rows = min(self._batch_size, left)
+        block = Block.empty(self._layout(rows), self.index)
+        block.size = min(count, block.layout.capacity, left // rows)
+        chosen = self._chosen(start, start + block.size * rows)
+        for column, array in zip(block.columns, self._table.arrays, strict=True):
+            if isinstance(array, np.ndarray):
+                _gather(array, chosen, column[: block.size])
+            else:
+                column[0] = _composite_rows(array, chosen)
+        into.append(block)
+        self.index += block.size
+        self.drained = self.index == self.length
+
+    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        self.passes, self.index, self._pass_order = position.passes, position.index, None
+        self.drained = self.index == self.length
+
+    def end_pass(self) -> None:
+        super().end_pass()
+        self._pass_order = None
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "data length": len(self._rows),
+            "batch size": self._batch_size,
+            "shuffle": self._shuffle,
+        }
+
+    def _chosen(self, start: int, stop: int) -> slice | np.ndarray:
+        if not self._shuffle:
+            return slice(self._rows.start + start, self._rows.start + stop)
+        if self._pass_order is None:
+            order = self._order(len(self._rows))
+            if self._shuffle == "batch":
+                order = order[np.argsort(order // self._batch_size, kind="stable")]
+            self._pass_order = order
+        return self._pass_order[start:stop] + self._rows.start
+
+    def _layout(self, rows: int) -> Layout:
+        if rows not in self._layouts:
+            sample = [
+                array[:rows]
+                if isinstance(array, np.ndarray)
+                else _composite_rows(array, slice(0, rows))
+                for array in self._table.arrays
+            ]
+            layout = Layout.of(self._table.skeleton, sample)
+            self._layouts[rows] = dataclasses.replace(layout, kinds=tuple(map(_cast, layout.kinds)))
+        return self._layouts[rows]
+
+
+def _cast(kind: Any) -> Any:
+    if not isinstance(kind, np.dtype):
+        return kind
+    # "V" is how NumPy sees bfloat16.
+    return np.dtype(keras.config.floatx()) if kind.kind in "fV" else kind.newbyteorder("=")
+
+
+def _gather(array: np.ndarray, chosen: slice | np.ndarray, batches: np.ndarray) -> None:
+    rows = batches.reshape(batches.shape[0] * batches.shape[1], *array.shape[1:])
+    # `take` saves a copy, but would copy the whole of an array that is not laid out plainly.
+    plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == rows.dtype
+    if plain and isinstance(chosen, np.ndarray):
+        np.take(array, chosen, axis=0, out=rows, mode="clip")
+    else:
+        rows[...] = array[chosen]
+
+
+def _composite_rows(array: Any, chosen: slice | np.ndarray) -> tf.RaggedTensor | tf.SparseTensor:
+    rows = array[chosen]
+    return rows if isinstance(rows, COMPOSITES) else as_leaf(rows)

@@ -1,0 +1,281 @@
+"""Between a source and the engine: what was read, what was used, and where an epoch ends."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from kerasloop.data.block import MAX_BLOCK_STEPS, Block
+from kerasloop.data.class_weights import ClassWeights
+from kerasloop.data.randomness import SourceRandomness
+from kerasloop.data.source import Position, Source
+from kerasloop.signals import Signals
+
+
+class Span(NamedTuple):
+    """The batches of a block that run next."""
+
+    block: Block
+    start: int
+    stop: int
+
+
+class Leftover(NamedTuple):
+    blocks: list[Block]  # Read ahead, and never run.
+    batches_used: int
+    last_used: tuple[Block, int] | None
+
+
+class Feed:
+    """Reads on the caller's thread, and never past the end of the period that was planned."""
+
+    def __init__(
+        self,
+        source: Source,
+        signals: Signals,
+        randomness: SourceRandomness | None = None,
+        class_weights: ClassWeights | None = None,
+    ) -> None:
+        self.source = source
+        self.randomness = randomness
+        self.exhausted = False  # The source has ended for good.
+        self._signals = signals
+        self._class_weights = class_weights
+        self._queue: collections.deque[Block] = collections.deque()
+        self._head: Block | None = None  # The first block of the queue, with its class weights.
+        self._offset = 0  # Batches used of it.
+        self._error: BaseException | None = None  # Raised once the queue is used up.
+        self._position = Position()
+        self._last_used: tuple[Block, int] | None = None
+        self._used = 0
+        self._first_rows: int | None = None
+        self._left: float = 0
+        self._wraps = False
+        self._begun = False  # The period has had a step.
+        self._pass_had_batches = False
+        self._expected: int | None = None  # The fingerprint of the first batch after a resume.
+
+    def plan(self, steps: float, wraps: bool, begun: bool = False) -> None:
+        """Starts a period of at most `steps`. Unless it `wraps`, it ends where the pass does."""
+        self._left, self._wraps, self._begun = steps, wraps, begun
+
+    @property
+    def spent(self) -> bool:
+        """Whether the period is known to be over."""
+        at_pass_end = self.source.drained and not self._queue and self._error is None
+        return self._left <= 0 or (at_pass_end and not self._wraps)
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether another batch will come, unless the source ends for good."""
+        if self.source.length is not None and not self._wraps:
+            return self._left > 0 and not self.spent and self._position.index < self.source.length
+        return 0 < self._left < math.inf and (self._wraps or not self.source.restarts)
+
+    def next(self, room: float, seconds: float) -> Span | None:
+        """Returns up to `room` batches, which stay until they are used. None ends the period."""
+        while not self._queue:
+            if self._error is not None:
+                error, self._error = self._error, None
+                raise error
+            if self._left <= 0 or self.exhausted:
+                return None
+            if not self.source.drained:
+                self._read(self._left if seconds else 1, seconds)
+                continue
+            self._end_pass()
+            if self._begun and not self._wraps:
+                self._left = 0
+        if self._left <= 0:
+            return None
+        if self._head is None:
+            block = self._queue[0]
+            self._head = self._class_weights.added_to(block) if self._class_weights else block
+        stop = min(self._head.size, self._offset + min(room, self._left))
+        return Span(self._head, self._offset, int(stop))
+
+    def read_ahead(self, running: int, room: float) -> Callable[[float], None] | None:
+        """Returns what to do while `running` steps run, if the next `room` are not read yet."""
+        queued = sum(block.size for block in self._queue) - self._offset
+        wanted = self._left - queued
+        if wanted <= 0 or self.source.drained or self._error is not None:
+            return None
+        if len(self._queue) > 2 or queued - running >= room:
+            return None
+        return lambda seconds: self._read(wanted, seconds)
+
+    def use(self, steps: int) -> None:
+        block = self._queue[0]
+        self._offset += steps
+        self._left -= steps
+        self._used += steps
+        self._begun = True
+        self._last_used = block, self._offset - 1
+        mark = block.marks[self._offset - 1] if block.marks else None
+        self._position = Position(self.source.passes, block.first + self._offset, mark)
+        if self._offset == block.size:
+            self._queue.popleft()
+            self._head, self._offset = None, 0
+
+    def end_period(self, ends_pass: bool = False) -> None:
+        """Ends a pass that is used up, so that its hooks fire in time, or any pass if told to."""
+        if not self.exhausted and (
+            (self.source.drained and not self._queue) or (ends_pass and self.source.index)
+        ):
+            self._end_pass()
+
+    def _end_pass(self) -> None:
+        if self._first_rows is None:
+            raise ValueError(f"Cannot use {self.source.name}: it is empty, and gave no batch.")
+        self.exhausted = not (self.source.restarts and self._pass_had_batches)
+        self._drop_queue()
+        self._pass_had_batches = False
+        with self._in_source():
+            self.source.end_pass()
+            self._position = Position(self.source.passes, 0, self._mark())
+
+    def leftover(self) -> Leftover | None:
+        """Returns what a later call with the same one-shot iterator needs, to lose no batch."""
+        blocks = list(self._queue)
+        if self.source.restarts or self.exhausted or not (blocks or self.source.keeps_marks):
+            return None
+        if self._offset:
+            blocks[0] = blocks[0].copy(self._offset, blocks[0].size)
+        return Leftover(blocks, self._position.index, self._last_used)
+
+    def begin_with(self, leftover: Leftover, saved: dict[str, Any] | None) -> None:
+        # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
+        if saved and (saved["index"], saved["fingerprint"]) == (
+            leftover.batches_used,
+            self._fingerprint(leftover.last_used),
+        ):
+            self.source.index, self._last_used = leftover.batches_used, leftover.last_used
+        for block in leftover.blocks:
+            self._enqueue(dataclasses.replace(block, first=self.source.index))
+            self.source.index += block.size
+
+    def close(self) -> None:
+        self.source.close()
+
+    # Checkpoints
+
+    def keep_position(self) -> None:
+        self.source.keeps_marks = True
+        if self.randomness:
+            self.randomness.watching = True
+
+    def description(self) -> dict[str, Any]:
+        return {"batch size": self._first_rows, **self.source.description()}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "passes": self._position.passes,
+            "index": self._position.index,
+            "mark": self._position.mark,
+            "batches_used": self._used,
+            "exhausted": self.exhausted,
+            "fingerprint": self._fingerprint(self._last_used),
+            "next_fingerprint": self._next_fingerprint(),
+            "order_seed": self.source.order_seed,
+            "origin": self.randomness.origin if self.randomness else None,
+            "drawn_from": sorted(self.randomness.drawn_from) if self.randomness else [],
+        }
+
+    def rewind_randomness(self, state: dict[str, Any]) -> None:
+        """Makes the first batch the one that the saved run began with. Call before reading."""
+        self.source.order_seed = state["order_seed"] if self.source.order_seed is not None else None
+        if self.randomness and state["origin"]:
+            if self._last_used is None:
+                self.randomness.begin_at(state["origin"])
+            self.randomness.origin = state["origin"]
+            self.randomness.drawn_from.update(state["drawn_from"])
+
+    def seek(
+        self,
+        state: dict[str, Any],
+        on_replayed: Callable[[int], None],
+        pass_limit: float = math.inf,
+    ) -> None:
+        def seen(block: Block) -> None:
+            self._last_used = block, block.size - 1
+            on_replayed(block.size)
+
+        if not state["batches_used"]:
+            return
+        position = Position(state["passes"], state["index"], state["mark"])
+        self._use_queue_up_to(position)
+        if not self._queue or position.mark is not None:
+            self._drop_queue()
+            with self._in_source():
+                self.source.seek(position, pass_limit, seen)
+        self._position = position
+        self._used, self.exhausted = state["batches_used"], state["exhausted"]
+        self._first_rows = self._first_rows or 1
+        self._pass_had_batches = self.source.index > 0
+        self._expected = state["next_fingerprint"]
+        if self._fingerprint(self._last_used) != state["fingerprint"]:
+            warnings.warn(
+                f"This resume is not exact: read again, {self.source.name} did not give the same "
+                "batches. Call `keras.utils.set_random_seed` before you make it and seed any "
+                "generator of its own, or give it `state_dict()` and `load_state_dict()`.",
+                stacklevel=2,
+            )
+
+    def _next_fingerprint(self) -> int | None:
+        """A batch that was read ahead can show whether a source's own state is enough."""
+        if self._queue and self._position.mark is not None:
+            return self._queue[0].fingerprint(self._offset)
+        return None
+
+    def _check_expected(self, block: Block) -> None:
+        expected, self._expected = self._expected, None
+        if expected is not None and block.fingerprint(0) != expected:
+            warnings.warn(
+                f"This resume is not exact: after `load_state_dict`, {self.source.name} did not "
+                "go on with the same batch. Its state must count the batch just drawn and hold "
+                "its random generators, and `__iter__` must not rewind it.",
+                stacklevel=2,
+            )
+
+    # Helpers
+
+    def _read(self, count: float, seconds: float) -> None:
+        blocks: list[Block] = []
+        try:
+            with self._in_source(), self._signals.interruptible():
+                self.source.read(blocks, int(min(count, MAX_BLOCK_STEPS)), seconds)
+        except BaseException as error:
+            error.add_note(f"Raised while reading batch {self.source.index} of {self.source.name}.")
+            self._error = error
+        for block in blocks:
+            self._enqueue(block)
+
+    def _enqueue(self, block: Block) -> None:
+        if block.size:
+            self._check_expected(block)
+            self._queue.append(block)
+            self._first_rows = self._first_rows or block.layout.rows
+            self._pass_had_batches = True
+
+    def _use_queue_up_to(self, position: Position) -> None:
+        end = math.inf if position.passes else position.index
+        while self._queue and (at := self._queue[0].first + self._offset) < end:
+            self.use(int(min(self._queue[0].size - self._offset, end - at)))
+
+    def _fingerprint(self, used: tuple[Block, int] | None) -> int | None:
+        return used[0].fingerprint(used[1]) if used and self.source.replays else None
+
+    def _drop_queue(self) -> None:
+        self._queue.clear()
+        self._head, self._offset, self._error = None, 0, None
+
+    def _mark(self) -> Any:
+        return self.source.mark() if self.source.keeps_marks else None
+
+    @contextlib.contextmanager
+    def _in_source(self) -> Iterator[None]:
+        with self.randomness.active() if self.randomness else contextlib.nullcontext():
+            yield

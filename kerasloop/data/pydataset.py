@@ -1,0 +1,87 @@
+"""`keras.utils.PyDataset`, with its workers."""
+
+import collections
+import concurrent.futures
+import itertools
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+
+from kerasloop.data.block import Block
+from kerasloop.data.source import Position
+from kerasloop.data.streams import Expectations, StreamSource
+
+_dataset_of_this_worker: Any = None
+
+
+class PyDatasetSource(StreamSource):
+    def __init__(
+        self, name: str, data: keras.utils.PyDataset, expectations: Expectations, shuffle: bool
+    ) -> None:
+        super().__init__(name, data, expectations)
+        if shuffle and not self.endless:
+            self._shuffle_passes()
+
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        super().read(into, count, seconds)
+        self.drained |= self.index == self.length
+
+    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        super().seek(position, pass_limit, seen)
+        self.drained |= self.index == self.data.num_batches
+
+    def description(self) -> dict[str, Any]:
+        return {**super().description(), "shuffle": self.order_seed is not None}
+
+    def _measure(self) -> tuple[int | None, bool]:
+        length = self.data.num_batches
+        return length, length is None
+
+    def _open(self) -> Iterator[Any]:
+        self.length = self.data.num_batches  # The dataset's hooks may have changed it.
+        indices: Iterable[int]
+        if self.length is None:
+            indices = itertools.count(self.index)
+        elif self.order_seed is None:
+            indices = range(self.index, self.length)
+        else:
+            indices = self._order(self.length)[self.index :].tolist()
+        workers = self.data.workers
+        if workers > 1 or (workers and self.data.use_multiprocessing):
+            return _from_workers(self.data, iter(indices))
+        return (self.data[index] for index in indices)
+
+
+def _from_workers(dataset: keras.utils.PyDataset, indices: Iterator[int]) -> Iterator[Any]:
+    """Yields in order. The workers last one pass, so that each pass sees what the hooks did."""
+    pool: concurrent.futures.Executor
+    if dataset.use_multiprocessing:
+        pool = concurrent.futures.ProcessPoolExecutor(
+            dataset.workers, initializer=_start_worker, initargs=(dataset,)
+        )
+        fetch = _fetch_in_worker
+    else:
+        pool, fetch = concurrent.futures.ThreadPoolExecutor(dataset.workers), dataset.__getitem__
+    try:
+        ahead = itertools.islice(indices, max(dataset.max_queue_size, dataset.workers))
+        pending = collections.deque(pool.submit(fetch, index) for index in ahead)
+        while pending:
+            batch = pending.popleft().result()
+            pending.extend(pool.submit(fetch, index) for index in itertools.islice(indices, 1))
+            yield batch
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(dataset: keras.utils.PyDataset) -> None:
+    global _dataset_of_this_worker
+    _dataset_of_this_worker = dataset
+    # A forked worker inherits the loop's handlers. Ctrl-C is the parent's business.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _fetch_in_worker(index: int) -> Any:
+    return _dataset_of_this_worker[index]

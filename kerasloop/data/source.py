@@ -1,0 +1,72 @@
+"""What the loop needs from any kind of data."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kerasloop.data.block import Block
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """The place just after a batch."""
+
+    passes: int = 0
+    index: int = 0
+    mark: Any = None  # The source's own state there, if it has one.
+
+
+class Source(abc.ABC):
+    """Gives batches pass after pass, and knows where it is."""
+
+    length: int | None = None  # Batches in a pass, as far as is known.
+    endless = False
+    restarts = True
+    shapes_vary: bool | None = None  # In more than the batch size. None if nobody can tell.
+    replays = False  # Whether `seek` reads everything again.
+    runs_user_code = True
+    may_be_batches = False  # A list of arrays, which the user may have meant as batches.
+    keeps_marks = False  # Set when a checkpoint may ask for a position.
+    order_seed: int | None = None  # Set if the source is shuffled here.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.passes = 0
+        self.index = 0
+        self.drained = False  # This pass has no more batches.
+
+    @abc.abstractmethod
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        """Appends up to `count` batches of this pass, or as many as about `seconds` allow.
+
+        The batches read before an error are in `into` when it is raised.
+        """
+
+    @abc.abstractmethod
+    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        """Goes forward to where an earlier run was, whose passes ended at `pass_limit` at most."""
+
+    def end_pass(self) -> None:
+        self.passes, self.index, self.drained = self.passes + 1, 0, False
+
+    def mark(self) -> Any:
+        return None
+
+    def description(self) -> dict[str, Any]:
+        """Returns what must not change between a run and its resume."""
+        return {"number of batches": self.length}
+
+    def close(self) -> None:
+        """Stops whatever runs in the background."""
+        return
+
+    def _shuffle_passes(self) -> None:
+        # `keras.utils.set_random_seed` seeds NumPy's global generator.
+        self.order_seed = int(np.random.randint(2**31 - 1))
+
+    def _order(self, size: int) -> np.ndarray:
+        assert self.order_seed is not None
+        return np.random.default_rng([self.order_seed, self.passes]).permutation(size)

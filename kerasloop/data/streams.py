@@ -1,0 +1,233 @@
+"""Data that comes one batch after another: iterators, iterables and functions that make them."""
+
+import copy
+import dataclasses
+import itertools
+import operator
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop.data import randomness
+from kerasloop.data.block import Block, Layout
+from kerasloop.data.leaves import Skeleton, as_leaf, describe, flatten, unflatten
+from kerasloop.data.source import Position, Source
+
+_END = object()
+_REPLAY_SECONDS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Expectations:
+    """What the model wants of a batch."""
+
+    keeps_float64: bool  # Otherwise it becomes Keras's `floatx`.
+    rows_match: bool  # Targets and weights need a row for each row of the inputs.
+
+
+class StreamSource(Source):
+    """An iterator lasts one pass. An iterable or a function is asked again for each."""
+
+    def __init__(self, name: str, data: Any, expectations: Expectations) -> None:
+        super().__init__(name)
+        self.data = data
+        self.restarts = not isinstance(data, Iterator)
+        self.length, self.endless = self._measure()
+        self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self.replays = not self._has_state
+        self._expectations = expectations
+        self._iterator: Iterator[Any] | None = None
+        self._skeleton: Skeleton = None
+        self._first_description = {"number of batches": self.length}
+
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        deadline = time.perf_counter() + seconds
+        iterator = self._current_iterator()
+        marking = self.keeps_marks and not self.replays
+        block, block_form = None, None
+        for _ in range(count):
+            batch = next(iterator, _END)
+            if batch is _END:
+                self.drained = True
+                return
+            skeleton, leaves = self._take_apart(batch)
+            form = skeleton, [(leaf.shape, leaf.dtype) for leaf in leaves]
+            changed = block is not None and form != block_form
+            if block is None or changed:
+                layout = self._checked_layout(skeleton, leaves)
+                if not layout.rows:  # Loops such as `range(rows // size + 1)` end on one.
+                    self.index += 1
+                    return
+                block, block_form = Block.empty(layout, self.index, 1 if changed else None), form
+                into.append(block)
+            if marking:
+                block.marks.append(self.mark())
+            block.append(leaves)
+            self.index += 1
+            if changed or block.size == block.layout.capacity or time.perf_counter() > deadline:
+                return
+
+    def end_pass(self) -> None:
+        self.close()
+        self._call_hook("on_epoch_end")
+        super().end_pass()
+
+    def close(self) -> None:
+        # What the user passed stays open, so that a later call can go on with it.
+        if self._iterator is not self.data and self.restarts and hasattr(self._iterator, "close"):
+            self._iterator.close()  # type: ignore[union-attr]
+        self._iterator = None
+
+    def mark(self) -> Any:
+        if self.replays:
+            return None
+        return {"state": copy.deepcopy(self._state()), "generators": randomness.capture()}
+
+    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        if self.replays:
+            self._replay(position, pass_limit, seen)
+        elif position.mark is not None:
+            self.close()
+            self.passes, self.index, self.drained = position.passes, position.index, False
+            self._load_state(position.mark["state"])
+            randomness.restore(position.mark["generators"])
+
+    def description(self) -> dict[str, Any]:
+        return self._first_description
+
+    # What differs between kinds of stream
+
+    def _measure(self) -> tuple[int | None, bool]:
+        """Returns the length of a pass, if known, and whether it is known to be endless."""
+        if isinstance(self.data, itertools.cycle | itertools.repeat):
+            return None, operator.length_hint(self.data, -1) < 0
+        try:
+            length = len(self.data)
+        except TypeError:
+            return None, False
+        return (None, True) if length == sys.maxsize else (length, False)
+
+    def _open(self) -> Iterator[Any]:
+        sampler = getattr(self.data, "sampler", None)
+        if hasattr(sampler, "set_epoch"):  # How a torch loader is told to reshuffle.
+            sampler.set_epoch(self.passes)  # type: ignore[union-attr]
+        if hasattr(self.data, "__iter__"):
+            return iter(self.data)
+        batches = self.data()
+        if isinstance(batches, tuple | dict | np.ndarray) or not hasattr(batches, "__iter__"):
+            raise TypeError(
+                f"The function given as {self.name} must return an iterator or a list of batches. "
+                f"It returned a {type(batches).__name__}."
+            )
+        return iter(batches)
+
+    def _state(self) -> Any:
+        return self.data.state_dict()
+
+    def _load_state(self, state: Any) -> None:
+        if not self.restarts:
+            self._iterator = self._open()  # First, in case `__iter__` rewinds it.
+        self.data.load_state_dict(state)
+
+    # Helpers
+
+    def _current_iterator(self) -> Iterator[Any]:
+        if self._iterator is None:
+            if not self.index:
+                self._call_hook("on_epoch_begin")
+            self._iterator = self._open()
+        return self._iterator
+
+    def _call_hook(self, name: str) -> None:
+        if hasattr(self.data, name):
+            getattr(self.data, name)()
+
+    def _replay(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        while (self.passes, self.index) < (position.passes, position.index):
+            last_pass = self.passes == position.passes
+            wanted = (position.index if last_pass else pass_limit) - self.index
+            if self.drained or wanted <= 0:
+                if last_pass:
+                    return
+                self.end_pass()
+                continue
+            blocks: list[Block] = []
+            self.read(blocks, int(min(wanted, sys.maxsize // 2)), _REPLAY_SECONDS)
+            for block in blocks:
+                seen(block)
+
+    def _where(self) -> str:
+        return f"batch {self.index} of {self.name}"
+
+    def _take_apart(self, batch: Any) -> tuple[Skeleton, list[Any]]:
+        leaves: list[Any] = []
+        try:
+            return flatten(batch, leaves), list(map(as_leaf, leaves))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"Cannot read {self._where()}: {error}") from error
+
+    def _checked_layout(self, skeleton: Skeleton, leaves: list[Any]) -> Layout:
+        if not any(len(leaf.shape) for leaf in leaves):
+            raise ValueError(
+                f"Expected arrays with a row for each sample, but {self._where()} has none: "
+                f"{unflatten(skeleton, iter(leaves))!r}."
+            )
+        if self._skeleton not in (None, skeleton):
+            raise ValueError(
+                f"All batches must have one structure, but {self._where()} is "
+                f"{describe(skeleton)} and those before it were {describe(self._skeleton)}."
+            )
+        self._skeleton = skeleton
+        if self._expectations.rows_match:
+            self._check_rows(unflatten(skeleton, iter(leaves)))
+        layout = Layout.of(skeleton, leaves)
+        return dataclasses.replace(layout, kinds=tuple(map(self._cast, layout.kinds)))
+
+    def _check_rows(self, batch: Any) -> None:
+        if not isinstance(batch, tuple):
+            return
+        if len(batch) > 3:
+            raise ValueError(
+                "Expected `x`, `(x, y)` or `(x, y, sample_weight)`, but "
+                f"{self._where()} has {len(batch)} parts."
+            )
+        inputs, others = _row_counts(batch[0]), _row_counts(batch[1:])
+        # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
+        if len(inputs) == 1 and others - inputs:
+            raise ValueError(
+                f"Targets and weights need as many rows as the inputs, but {self._where()} has "
+                f"{inputs.pop()} rows of inputs and {sorted(others)} of the others."
+            )
+
+    def _cast(self, kind: Any) -> Any:
+        if not isinstance(kind, np.dtype):
+            return kind
+        kind = kind.newbyteorder("=") if not kind.isnative else kind
+        if kind == np.float64 and not self._expectations.keeps_float64:
+            return np.dtype(keras.config.floatx())
+        return kind
+
+
+def _row_counts(part: Any) -> set[int]:
+    leaves: list[Any] = []
+    flatten(part, leaves)
+    return {leaf.shape[0] for leaf in leaves if len(leaf.shape)}
+
+
+class GrainSource(StreamSource):
+    """Grain keeps its position in the iterator, and every pass is like the first."""
+
+    def __init__(self, name: str, data: Any, expectations: Expectations) -> None:
+        super().__init__(name, data, expectations)
+        self.replays = False
+
+    def _state(self) -> Any:
+        return None if self._iterator is None else self._iterator.get_state()  # type: ignore[attr-defined]
+
+    def _load_state(self, state: Any) -> None:
+        if state is not None:
+            self._current_iterator().set_state(state)  # type: ignore[attr-defined]

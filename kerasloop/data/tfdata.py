@@ -1,0 +1,159 @@
+"""`tf.data`, read many batches a call: one `next()` from Python costs more than a small step."""
+
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from kerasloop import _keras
+from kerasloop.data.block import Block, Layout
+from kerasloop.data.streams import Expectations, StreamSource
+
+_FULL, _ENDED, _CHANGED = range(3)
+_ALIKE_BEFORE_BULK = 8  # So many batches of one shape suggest that more will follow.
+
+
+class DatasetSource(StreamSource):
+    def __init__(self, name: str, data: tf.data.Dataset, expectations: Expectations) -> None:
+        super().__init__(name, data, expectations)
+        specs = tf.nest.flatten(data.element_spec)
+        self._dense = all(isinstance(spec, tf.TensorSpec) for spec in specs)
+        if self._dense and any(spec.shape.rank and None in spec.shape[1:] for spec in specs):
+            self.shapes_vary = True
+        self._layout: Layout | None = None
+        self._alike = 0
+        self._bulk: _Bulk | None = None
+        self._odd_batches: list[Any] = []
+        self._dataset_iterator: Any = None
+        self._freeing: threading.Thread | None = None
+        self._batch_seconds = 0.0
+
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        self._current_iterator()
+        started, first = time.perf_counter(), self.index
+        if self._layout and self._alike >= _ALIKE_BEFORE_BULK and count > 1:
+            count = min(count, self._layout.capacity, int(seconds / self._batch_seconds) + 1)
+            self._read_bulk(into, self._layout, count)
+        else:
+            self._read_singly(into, min(count, _ALIKE_BEFORE_BULK), seconds)
+        if self.index > first:
+            self._batch_seconds = (time.perf_counter() - started) / (self.index - first)
+
+    def end_pass(self) -> None:
+        """Frees a used-up iterator beside the next pass.
+
+        Freeing one often waits for its autotuner to wake, for up to as long as the pass took. One
+        that is not used up must go first all the same: it may hold the lock of a file cache.
+        """
+        used_up = [self._dataset_iterator] if self.drained else []
+        super().end_pass()
+        self._freeing = threading.Thread(target=used_up.clear, name="kerasloop-free")
+        self._freeing.start()
+
+    def close(self) -> None:
+        super().close()
+        self._dataset_iterator = None
+        if self._freeing:
+            self._freeing.join()
+
+    def _measure(self) -> tuple[int | None, bool]:
+        length = int(self.data.cardinality())
+        return length if length >= 0 else None, length == tf.data.INFINITE_CARDINALITY
+
+    def _open(self) -> Iterator[Any]:
+        self._dataset_iterator = iter(self.data)
+        return self._batches(self._dataset_iterator, self._odd_batches)
+
+    @staticmethod
+    def _batches(iterator: Any, odd_batches: list[Any]) -> Iterator[Any]:
+        while (batch := odd_batches.pop() if odd_batches else next(iterator, None)) is not None:
+            yield batch
+
+    def _read_singly(self, into: list[Block], count: int, seconds: float) -> None:
+        known = len(into)
+        super().read(into, count, seconds)
+        for block in into[known:]:
+            if block.layout != self._layout:
+                self._layout, self._alike = block.layout, 0
+            if self._dense and block.layout.capacity > 1:
+                self._alike += block.size
+
+    def _read_bulk(self, into: list[Block], layout: Layout, count: int) -> None:
+        if self._bulk is None or self._bulk.layout != layout:
+            self._bulk = _Bulk(layout, tf.nest.flatten(self.data.element_spec))
+        try:
+            status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
+        finally:
+            block = self._bulk.take(self.index)
+            if block.size:
+                into.append(block)
+                self.index += block.size
+        self.drained = status == _ENDED
+        if status == _CHANGED:
+            self._odd_batches.append(tf.nest.pack_sequence_as(self.data.element_spec, odd_leaves))
+            self._read_singly(into, 1, 0)
+
+
+class _Bulk:
+    """Batches collect in variables, which keep them even if the pipeline then fails."""
+
+    def __init__(self, layout: Layout, specs: list[tf.TensorSpec]) -> None:
+        self.layout = layout
+        with tf.device("CPU"):
+            self._size = _keras.plain_variable(initial_value=tf.constant(0))
+            self._columns = [
+                _keras.plain_variable(initial_value=tf.zeros((layout.capacity, *shape), spec.dtype))
+                for shape, spec in zip(layout.shapes, specs, strict=True)
+            ]
+
+    def fill(self, iterator: Any, count: int) -> tuple[int, list[tf.Tensor] | None]:
+        status, last = _filler()(iterator, self._columns, self._size, tf.constant(count))
+        return int(status), tf.nest.flatten(last.get_value()) if status == _CHANGED else None
+
+    def take(self, first: int) -> Block:
+        block = Block.empty(self.layout, first)
+        block.size = int(self._size)
+        for column, variable in zip(block.columns, self._columns, strict=True):
+            column[: block.size] = variable.sparse_read(tf.range(block.size))
+        return block
+
+
+@functools.cache
+def _filler() -> Any:
+    return tf.function(_fill, autograph=False)
+
+
+def _fill(iterator: Any, columns: list[tf.Variable], size: tf.Variable, count: tf.Tensor) -> Any:
+    """Stores up to `count` batches. Returns why it stopped, and the last batch that it drew."""
+
+    def store(index: tf.Tensor, leaves: list[tf.Tensor]) -> tf.Tensor:
+        for column, leaf in zip(columns, leaves, strict=True):
+            column.scatter_nd_update([[index]], leaf[None])
+        size.assign(index + 1)
+        return tf.constant(_FULL)
+
+    def store_if_alike(index: tf.Tensor, batch: Any) -> tf.Tensor:
+        leaves = tf.nest.flatten(batch.get_value())
+        found = tf.concat([tf.shape(leaf) for leaf in leaves], axis=0)
+        wanted = [length for column in columns for length in column.shape[1:]]
+        alike = tf.reduce_all(tf.raw_ops.Equal(x=found, y=wanted, incompatible_shape_error=False))
+        return tf.cond(alike, lambda: store(index, leaves), lambda: tf.constant(_CHANGED))
+
+    def draw(index: tf.Tensor, *_: Any) -> tuple[Any, ...]:
+        batch = iterator.get_next_as_optional()
+        status = tf.cond(
+            batch.has_value(), lambda: store_if_alike(index, batch), lambda: tf.constant(_ENDED)
+        )
+        return index + 1, status, batch
+
+    size.assign(0)
+    nothing = tf.experimental.Optional.empty(iterator.element_spec)
+    return tf.while_loop(
+        lambda index, status, _: (index < count) & (status == _FULL),
+        draw,
+        (tf.constant(0), tf.constant(_FULL), nothing),
+        parallel_iterations=1,
+    )[1:]

@@ -1,0 +1,1 @@
+"""Running blocks of steps on TensorFlow."""

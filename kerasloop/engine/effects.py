@@ -1,0 +1,39 @@
+"""What a step changes, as far as a checkpoint must know."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasloop import _keras
+from kerasloop.engine.analysis import is_stateful_random
+from kerasloop.variables import copies
+
+
+@dataclasses.dataclass
+class Effects:
+    stateful_random: str | None = None  # An operation that no checkpoint can rewind.
+    variables: list[tf.Variable] = dataclasses.field(default_factory=list)
+    # An eager step shows only the handles of its variables.
+    handles: list[tf.Tensor] = dataclasses.field(default_factory=list)
+    _read: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_trace(cls, graph: tf.Graph, stateful_random: str | None) -> "Effects":
+        read_only = set(map(id, _keras.read_only_inputs(graph)))
+        used = {id(copy.handle): copy for variable in graph.variables for copy in copies(variable)}
+        # Captures are in the order of first use, in every process. `graph.variables` is a set.
+        changed = [id(outer) for outer, inner in graph.captures if id(inner) not in read_only]
+        return cls(stateful_random, [used[handle] for handle in changed if handle in used])
+
+    def note(self, kind: str, inputs: Sequence[Any]) -> None:
+        """Takes in one operation of an eager step."""
+        if is_stateful_random(kind):
+            self.stateful_random = kind
+        elif kind == "ReadVariableOp":
+            self._read[id(inputs[0])] = inputs[0]
+        elif kind in ("AssignAddVariableOp", "AssignSubVariableOp") or (
+            kind == "AssignVariableOp" and id(inputs[0]) in self._read  # Not its first value.
+        ):
+            self.handles.append(inputs[0])

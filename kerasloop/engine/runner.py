@@ -1,0 +1,261 @@
+"""Runs the steps of one stream of batches, training's or a validation set's, on its engine."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import logging
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kerasloop import _keras
+from kerasloop.data.block import Block, Layout
+from kerasloop.data.feed import Span
+from kerasloop.engine.choice import Choice, faster_engine
+from kerasloop.engine.effects import Effects
+from kerasloop.engine.program import Outcome, Program, flat_logs
+from kerasloop.engine.recurrence import lean_loops
+from kerasloop.engine.replicas import StrategyReplicas
+from kerasloop.engine.scaling import warning_if_unscaled
+from kerasloop.engine.shapes import ShapeHistory
+from kerasloop.updates.building import (
+    build_for_training,
+    mark_built,
+    trace_without_building,
+    variables_outside_trace,
+)
+from kerasloop.variables import attribute_optimizers, preserved, unsaved_variables
+
+logger = logging.getLogger("kerasloop")
+
+BLOCK_SECONDS = 0.1  # Keeps the bar, the clock and Ctrl-C lively.
+_WORTH_A_THREAD_SECONDS = 0.001
+
+
+@dataclasses.dataclass
+class Job:
+    """Steps that are ready to run."""
+
+    call: Callable[[], Outcome]
+    steps: int
+    log_names: list[str]
+    program: Program | None = None
+
+
+class Runner:
+    def __init__(
+        self, model: keras.Model, step: str, asked: Choice | None, shapes_vary: bool | None
+    ) -> None:
+        self.engine = asked.engine if asked and asked.engine == "eager" else None
+        self.step_seconds = 0.0  # Not known before the first step.
+        self.watches_eager_step = False  # Set when a checkpoint will ask for `effects`.
+        self._first_program: Program | None = None
+        self._eager_effects = Effects()
+        self._model = model
+        self._step_name = step
+        self._asked = asked
+        self._strategy = _keras.strategy_of(model)
+        self._shapes = ShapeHistory(exact_rows=self._strategy is not None)
+        self._shapes_vary = _declares_varying_shapes(model) if shapes_vary is None else shapes_vary
+        self._checks_scaling = step == "train_step" and model._has_own_step(step)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "kerasloop")
+        self._device = _keras.device_scope()
+        if asked and self.engine:
+            self._choose(asked)
+
+    @property
+    def comfortable_steps(self) -> int:
+        if self.engine == "eager" or not self.step_seconds:
+            return 1
+        return int(BLOCK_SECONDS / self.step_seconds) + 1
+
+    @property
+    def effects(self) -> Effects:
+        """Those of the step on the first batch, which a resume traces too."""
+        return self._first_program.effects if self._first_program else self._eager_effects
+
+    def prepare(self, span: Span, halts_on_nan: bool) -> Job:
+        """Traces and compiles whatever is missing, and moves nothing."""
+        if self.engine == "eager":
+            run = self._run_watched if self.watches_eager_step else self._run_eagerly
+            return Job(lambda: run(span.block.batch(span.start)), 1, [])
+        signature = self._shapes.signature(span.block.layout)
+        exact = signature == span.block.layout
+        program = self._program(signature, self._may_use_xla(exact))
+        if self.engine != "graph":
+            self._decide(program, span.block, exact)
+            program = self._program(signature, self.engine == "xla")
+        assert self.engine
+        call = program.prepare(span, self.engine, halts_on_nan)
+        if self.engine == "xla":
+            call = _or_on_graph(call, program, span)
+        steps = span.stop - span.start if program.loops or self.engine == "xla" else 1
+        return Job(call, steps, program.names + program.other_names, program)
+
+    def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> Outcome:
+        """The steps go to another thread, so that the user's source stays on this one."""
+        worth_it = job.steps * self.step_seconds > _WORTH_A_THREAD_SECONDS
+        if meanwhile is None or not worth_it or self.engine == "eager":
+            return self._timed(job)
+        started = threading.Event()
+        running = self._thread.submit(self._timed_elsewhere, job, started)
+        started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
+        meanwhile()
+        return running.result()
+
+    def build(self, block: Block) -> None:
+        """Makes the model's weights, and changes nothing else."""
+        build_for_training(self._model, block.batch(0), eagerly=self.engine == "eager")
+        if self.engine != "eager" and not self._model.built:
+            self.rehearse(block)
+
+    def rehearse(self, block: Block) -> None:
+        """Makes all that the first step would make: optimizer state, metrics, seeds."""
+        if self.engine != "eager":
+            self._program(block.layout, self._may_use_xla(exact=True))
+        else:
+            held = [v for o in attribute_optimizers(self._model) for v in o.variables]
+            with preserved([*self._model.weights, *held, *unsaved_variables(self._model).values()]):
+                self._run_eagerly(block.batch(0))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def state(self) -> dict[str, Any]:
+        return {"engine": self.engine, "shapes": self._shapes.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._shapes.restore(state["shapes"])
+        saved, asked = state["engine"], self._asked and self._asked.engine
+        if saved is None or saved == self.engine:
+            return
+        if asked in (None, saved) or (asked, saved) == ("xla", "graph"):
+            self._choose(Choice(saved, "the checkpoint was made on it"))
+        elif self._step_name == "train_step":
+            warnings.warn(
+                f"This resume is not exact: the run began on the {saved} engine and goes on with "
+                f"{asked}, which rounds and draws differently. Pass engine={saved!r}.",
+                stacklevel=2,
+            )
+
+    def _step(self, data: Any) -> Any:
+        model, name = self._model, self._step_name
+        with (
+            _keras.outside_strategy(),
+            variables_outside_trace(model),
+            contextlib.ExitStack() as stack,
+        ):
+            if self._checks_scaling:
+                self._checks_scaling = False
+                stack.enter_context(warning_if_unscaled(model))
+            if self._strategy is None:
+                return getattr(model, name)(data)
+            replicas = StrategyReplicas(model, self._strategy)
+            if model._has_own_step(name):
+                return replicas.run_own_step(getattr(model, name), data)
+            step = model._update_step()
+            return (step.train if name == "train_step" else step.test)(data, replicas)
+
+    def _run_eagerly(self, batch: Any) -> Outcome:
+        logs = _keras.pythonify_logs(flat_logs(self._step(batch)))
+        mark_built(self._model)
+        return Outcome([], np.zeros((1, 0)), logs)
+
+    def _run_watched(self, batch: Any) -> Outcome:
+        self.watches_eager_step = False
+        with _keras.watching_operations(self._eager_effects.note):
+            return self._run_eagerly(batch)
+
+    def _may_use_xla(self, exact: bool) -> bool:
+        if self.engine == "graph" or self._strategy is not None:
+            return False
+        return self._asked.engine == "xla" if self._asked else exact and not self._shapes_vary
+
+    def _program(self, signature: Layout, for_xla: bool) -> Program:
+        programs = self._model._kerasloop.programs
+        key = self._step_name, signature
+        program = programs.get((*key, True))
+        if program is None or not (for_xla or program.suits_graph):
+            program = programs.get((*key, for_xla))
+        if program is None:
+            trace = functools.partial(self._trace, signature, for_xla)
+            with _keras.outside_strategy():
+                program = trace_without_building(self._model, trace)
+            programs[*key, for_xla] = program
+            mark_built(self._model)
+        self._first_program = self._first_program or program
+        return program
+
+    def _trace(self, signature: Layout, for_xla: bool) -> Program:
+        with lean_loops(self._model) if for_xla else contextlib.nullcontext():
+            return Program(self._step, signature, for_xla)
+
+    def _decide(self, program: Program, block: Block, exact: bool) -> None:
+        """Starts on XLA if that is best, and leaves it for good at a batch that it cannot run."""
+        if self._asked:
+            choice = self._asked
+        elif self.engine == "xla" and exact:
+            choice = Choice("xla", "")
+        else:
+            choice = faster_engine(program.analysis, self._shapes_vary or not exact)
+        if choice.engine == "xla" and (refusal := self._refusal(program, block)):
+            if self._asked and self._step_name == "train_step":
+                warnings.warn(
+                    f"In spite of {self._asked.reason}, the step runs on the graph: {refusal}.",
+                    stacklevel=2,
+                )
+            choice = Choice("graph", refusal)
+        if choice.engine != self.engine:
+            self._choose(choice)
+            self.step_seconds = program.step_seconds.get(choice.engine, 0.0)
+
+    def _refusal(self, program: Program, block: Block) -> str | None:
+        if self._strategy is not None:
+            return "XLA does not run a loop across replicas"
+        layers = () if self.engine or self._asked else _keras.sublayers(self._model)
+        if not all(layer.supports_jit for layer in layers):
+            return "a layer says that it does not support XLA"
+        return program.xla_refusal(block)
+
+    def _choose(self, choice: Choice) -> None:
+        self.engine = choice.engine
+        logger.info("%s runs on the %s engine: %s.", self._step_name, *choice)
+
+    def _timed(self, job: Job) -> Outcome:
+        started = time.perf_counter()
+        outcome = job.call()
+        self.step_seconds = (time.perf_counter() - started) / outcome.steps
+        if job.program and self.engine:
+            job.program.step_seconds[self.engine] = self.step_seconds
+        return outcome
+
+    def _timed_elsewhere(self, job: Job, started: threading.Event) -> Outcome:
+        with tf.device(self._device) if self._device else contextlib.nullcontext():
+            started.set()
+            return self._timed(job)
+
+
+def _or_on_graph(
+    call: Callable[[], Outcome], program: Program, span: Span
+) -> Callable[[], Outcome]:
+    """XLA stops before an index that is out of range. The graph then says what is wrong."""
+
+    def run() -> Outcome:
+        outcome = call()
+        if outcome.steps:
+            return outcome
+        return program.prepare(Span(span.block, span.start, span.start + 1), "graph", False)()
+
+    return run
+
+
+def _declares_varying_shapes(model: keras.Model) -> bool:
+    inputs = getattr(model, "inputs", None) or []
+    return any(None in getattr(tensor, "shape", ())[1:] for tensor in inputs)

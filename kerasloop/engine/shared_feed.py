@@ -1,0 +1,54 @@
+"""One feed for several workers: the chief reads, so all agree on the data whatever its seeds."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kerasloop.data.feed import Feed, Span
+from kerasloop.engine.cluster import Cluster
+
+
+class SharedFeed(Feed):
+    def __init__(self, cluster: Cluster, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._cluster = cluster
+
+    @property
+    def expects_more(self) -> bool:
+        return self._cluster.exchange(super().expects_more)[0]
+
+    def next(self, room: float, seconds: float) -> Span | None:
+        room = min(self._cluster.exchange(room))
+
+        def read() -> Any:
+            span = Feed.next(self, room, seconds)
+            block = span and span.block.copy(span.start, span.stop)
+            if block:
+                block.marks = []
+            return block
+
+        block = self._cluster.on_chief(read)
+        if block is None:
+            self._agree_on_exhaustion()
+        return block and Span(block, 0, block.size)
+
+    def read_ahead(self, running: int, room: float) -> Callable[[float], None] | None:
+        return super().read_ahead(running, room) if self._cluster.is_chief else None
+
+    def use(self, steps: int) -> None:
+        if self._cluster.is_chief:
+            super().use(steps)
+
+    def end_period(self, ends_pass: bool = False) -> None:
+        if self._cluster.is_chief:
+            super().end_period(ends_pass)
+        self._agree_on_exhaustion()
+
+    def description(self) -> dict[str, Any]:
+        return self._cluster.exchange(super().description())[0]
+
+    def seek(self, state: dict[str, Any], *arguments: Any) -> None:
+        self._cluster.on_chief(lambda: Feed.seek(self, state, *arguments))
+        self._agree_on_exhaustion()
+
+    def _agree_on_exhaustion(self) -> None:
+        self.exhausted = self._cluster.exchange(self.exhausted)[0]

@@ -1,0 +1,212 @@
+"""Epochs, budgets, validation and saves."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.callbacks.roster import Roster
+from kerasloop.checkpoint.saver import Saver
+from kerasloop.engine.cluster import Cluster
+from kerasloop.position import Limits, Progress
+from kerasloop.progress import Display
+from kerasloop.signals import Signals, SourceInterrupted
+from kerasloop.stepper import Stepper
+from kerasloop.validation import Validation
+
+
+@dataclasses.dataclass
+class Loop:
+    model: keras.Model
+    training: Stepper
+    validation: Validation
+    callbacks: Roster
+    display: Display
+    signals: Signals
+    cluster: Cluster
+    saver: Saver | None
+    limits: Limits
+    progress: Progress
+    resuming: bool
+    _out_of_time: bool = False
+    _ran_out: bool = False  # Of data, before the planned end.
+
+    def run(self) -> None:
+        self.model.stop_training = False
+        self.callbacks.hooks.on_train_begin()
+        if not self.resuming:
+            self.progress.epoch = _keras.restored_epoch(self.model) or self.progress.epoch
+        elif not self.progress.epoch_step or self._is_finished():
+            self._resume()
+        while not (self._is_finished() or self._out_of_time or self._ran_out):
+            if self.training.feed.exhausted and not self.progress.epoch_step:
+                self._ran_out = True
+            else:
+                self._run_epoch()
+        if self._ran_out:
+            self._warn_of_exhaustion()
+        self._close()
+
+    def _is_finished(self) -> bool:
+        progress, limits = self.progress, self.limits
+        if progress.epoch >= limits.epochs:
+            return True
+        return not progress.epoch_step and (progress.stopped or progress.step >= limits.max_steps)
+
+    def _run_epoch(self) -> None:
+        started = time.monotonic()
+        self.model.reset_metrics()
+        self.callbacks.hooks.on_epoch_begin(self.progress.epoch)
+        if self.resuming:
+            self._resume()
+        with self._saving_if_interrupted():
+            is_complete = self.progress.validating or self._train()
+        if not is_complete:
+            self._save()
+            self.display.say(f"Out of time, and paused at step {self.progress.step}.")
+        elif self.progress.epoch_step:
+            self._end_epoch(started)
+
+    def _train(self) -> bool:
+        """Runs the epoch's steps. Returns False if it pauses before their end."""
+        progress, limits, training = self.progress, self.limits, self.training
+        hooks = self.callbacks.batch_hooks("train")
+        left = min(limits.steps_per_epoch - progress.epoch_step, limits.max_steps - progress.step)
+        wraps = limits.steps_per_epoch < math.inf
+        training.feed.plan(left, wraps, begun=progress.epoch_step > 0)
+        self.display.begin(self._label(), self._epoch_length(left, wraps), progress.epoch_step)
+        while not progress.stopped:
+            steps = training.advance(progress.epoch_step, hooks, self._room())
+            if not steps:
+                self._ran_out = wraps and training.feed.exhausted
+                break
+            progress.step += steps
+            progress.epoch_step += steps
+            self.display.update(steps, training.logs)
+            stop = self.model.stop_training and progress.epoch_step % hooks.stride == 0
+            self._between_steps(stop)
+            if self._out_of_time:
+                if self.saver and not self.cluster.on_chief(lambda: training.feed.spent):
+                    return False
+                break
+        hooks.finish(progress.epoch_step, training.logs)
+        training.feed.end_period()
+        return True
+
+    def _end_epoch(self, started: float) -> None:
+        progress = self.progress
+        progress.validating = True
+        logs = _keras.epoch_logs(self.model, self.training.logs)
+        validating = self.saver.validating() if self.saver else contextlib.nullcontext()
+        with validating, self._saving_if_interrupted():
+            validation_logs, skipped = self.validation.run(progress.epoch, self._between_tests)
+        logs |= validation_logs
+        self.display.end()
+        self.callbacks.end_epoch(progress.epoch, logs, skipped)
+        shown = self.validation.without_aliases(self.callbacks.epoch_logs)
+        self.display.epoch_line(
+            self._label(), progress.epoch_step, time.monotonic() - started, shown
+        )
+        progress.epoch += 1
+        progress.epoch_step, progress.validating, progress.epoch_logs = 0, False, logs
+        self._between_steps(self.model.stop_training, must_save=True)
+
+    def _between_steps(self, stop: bool, must_save: bool = False) -> None:
+        """Agrees with the other workers on what happens next, saves, and lets a signal through."""
+        due = must_save or bool(self.saver and self.saver.is_due(self.progress.step))
+        late = time.monotonic() >= self.limits.deadline
+        votes = self.cluster.exchange((bool(stop), late, due, self.signals.pending or 0))
+        stop, self._out_of_time, due, signal = map(max, zip(*votes, strict=True))
+        self.progress.stopped |= stop
+        if due or signal:
+            self._save()
+        if signal:
+            self._deliver(signal)
+
+    def _between_tests(self) -> bool:
+        votes = self.cluster.exchange((bool(self.model.stop_evaluating), self.signals.pending or 0))
+        stop, signal = map(max, zip(*votes, strict=True))
+        if signal:
+            self._save()
+            self._deliver(signal)
+        return stop
+
+    def _deliver(self, signal: int) -> None:
+        self.display.end()
+        self.cluster.take_leave()
+        self.signals.pending = signal
+        self.signals.deliver()
+
+    def _room(self) -> float:
+        room = self.saver.room(self.progress.step) if self.saver else math.inf
+        step_seconds = self.training.runner.step_seconds
+        if step_seconds and self.limits.deadline < math.inf:
+            room = min(room, max(1, int((self.limits.deadline - time.monotonic()) / step_seconds)))
+        return room
+
+    def _save(self) -> None:
+        if self.saver and self.progress.step:
+            self.saver.save(self.progress)
+
+    @contextlib.contextmanager
+    def _saving_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceInterrupted:
+            if self.progress.epoch_step:  # Otherwise the last epoch's save is the right one.
+                self._save()
+            raise
+
+    def _resume(self) -> None:
+        assert self.saver
+        self.resuming = False
+        state = "is finished, after" if self._is_finished() else "goes on from"
+        self.display.say(f"The checkpointed run {state} step {self.progress.step}.")
+        self.saver.restore(self._replaying)
+        self.display.end()
+        self.model.stop_training = self.progress.stopped
+
+    def _replaying(self, name: str, total: int) -> Callable[[int], None]:
+        announced = False  # Only a source that has to be read again reports anything.
+
+        def on_replayed(batches: int) -> None:
+            nonlocal announced
+            if not announced:
+                announced = True
+                self.display.say(f"Reading {total} batches of {name} again, without training.")
+                self.display.begin("Replaying", total)
+            self.display.update(batches)
+            self.signals.deliver()
+
+        return on_replayed
+
+    def _close(self) -> None:
+        self.display.end()
+        self.callbacks.before_closing()
+        optimizer = self.model.optimizer
+        if isinstance(optimizer, keras.Optimizer) and self.progress.step:
+            with _keras.scope_of(self.model):
+                optimizer.finalize_variable_values(self.model.trainable_weights)
+        self.callbacks.hooks.on_train_end(self.progress.epoch_logs)
+        self.cluster.take_leave()
+
+    def _warn_of_exhaustion(self) -> None:
+        warnings.warn(
+            f"The training data ran out after {self.progress.step} steps and cannot restart, so "
+            "training ends here. For more passes, pass a function that returns a new iterator.",
+            stacklevel=2,
+        )
+
+    def _label(self) -> str:
+        total = "" if self.limits.epochs == math.inf else f"/{self.limits.epochs}"
+        return f"Epoch {self.progress.epoch + 1}{total}"
+
+    def _epoch_length(self, left: float, wraps: bool) -> int | None:
+        length = self.training.feed.source.length
+        total = min(self.progress.epoch_step + left, length if length and not wraps else math.inf)
+        return None if total == math.inf else int(total)

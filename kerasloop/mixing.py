@@ -1,0 +1,109 @@
+"""Giving the mixin to a model that already exists."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from kerasloop.checks import wrong
+from kerasloop.model import CustomFitModel
+
+ModelT = TypeVar("ModelT")
+
+_ORIGINAL = "kerasloop_original_class"
+
+
+def mix_in(model: ModelT) -> ModelT:
+    """Gives any Keras model `fit_custom` and the rest of `CustomFitModel`.
+
+    With one optimizer the model is still saved as its original class, so that the file loads
+    where kerasloop is not installed.
+
+    Example:
+
+    ```python
+    model = kerasloop.mix_in(keras.models.load_model("model.keras"))
+    model.fit_custom(x, y)
+    ```
+
+    Args:
+        model: A `keras.Model`, compiled or not. It is changed in place. Twice is harmless.
+
+    Returns:
+        The same model.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(wrong("model", "an instance of `keras.Model`", model))
+    if not isinstance(model, CustomFitModel):
+        original: type = type(model)
+        object.__setattr__(model, "__class__", _mixed_class(original))
+    return model
+
+
+class _Loader:
+    """What Keras finds under the name with which every mixed class is saved."""
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> keras.Model:
+        own = {key: value for key, value in config.items() if key != _ORIGINAL}
+        return mix_in(keras.saving.deserialize_keras_object({**config[_ORIGINAL], "config": own}))
+
+
+def _register_loader() -> None:
+    keras.saving.get_custom_objects()["kerasloop>MixedIn"] = _Loader
+
+
+_register_loader()
+
+
+@functools.cache
+def _mixed_class(original: Any) -> type:
+    # The mixin goes just above `keras.Model`, so that `super()` in the user's class reaches it.
+    bases: tuple[type, ...] = (CustomFitModel, keras.Model)
+    if original is not keras.Model:
+        bases = original, type("Mixin", bases, {"__module__": __name__})
+
+    def saved_class(self: Any) -> type:
+        """Keras saves the class that `__class__` names."""
+        return type(self) if self._has_group() else original
+
+    @functools.wraps(original.get_config)  # Keras marks the method that it may generate.
+    def get_config(self: Any) -> dict[str, Any]:
+        config = original.get_config(self)
+        if self._has_group():
+            config[_ORIGINAL] = {
+                "module": original.__module__,
+                "class_name": original.__name__,
+                "registered_name": keras.saving.get_registered_name(original),
+            }
+        return config
+
+    def from_config(_: type, config: dict[str, Any], **options: Any) -> keras.Model:
+        own = {key: value for key, value in config.items() if key != _ORIGINAL}
+        return mix_in(original.from_config(own, **options))
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        load, arguments = original.__reduce__(self)
+        if getattr(load, "__self__", None) is type(self):  # Pickle could not find this class.
+            load = getattr(original, load.__name__)
+        return _unpickle, (load, arguments, self._kerasloop.jit_compile)
+
+    members = {
+        "__module__": __name__,
+        "__doc__": original.__doc__,
+        "__class__": property(saved_class),
+        "__reduce__": reduce,
+        "get_config": get_config,
+        "from_config": classmethod(from_config),
+    }
+    mixed = type(original.__name__, bases, members)
+    keras.saving.register_keras_serializable(package="kerasloop", name="MixedIn")(mixed)
+    _register_loader()  # Takes the name back for loading.
+    return mixed
+
+
+def _unpickle(load: Callable[..., Any], arguments: tuple[Any, ...], jit_compile: Any) -> Any:
+    model = mix_in(load(*arguments))
+    model._kerasloop.jit_compile = jit_compile
+    return model

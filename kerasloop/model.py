@@ -1,0 +1,296 @@
+"""The mixin."""
+
+import contextlib
+import dataclasses
+import datetime
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.fitting import Arguments, fit
+from kerasloop.overrides import is_users
+from kerasloop.updates.building import build_layers_from_config, layer_build_configs
+from kerasloop.updates.group import OptimizerGroup
+from kerasloop.updates.step import UpdateStep
+from kerasloop.variables import training_undisturbed
+
+_LAYER_BUILDS = "kerasloop_layers"
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What kerasloop keeps on a model. A plain object, which Keras neither tracks nor saves."""
+
+    jit_compile: Any = None  # As passed to the mixin's `compile`; Keras keeps only its verdict.
+    step: UpdateStep | None = None
+    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    leftover: tuple[Any, Any] | None = None  # A one-shot iterator, and what was read ahead of it.
+    is_training: bool = False
+
+
+class _Optimizers:
+    """Not a property, so that an attribute of the user's own can take the name."""
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if model is None:
+            return self
+        if is_users(model, "optimizers", below=CustomFitModel):
+            return super(CustomFitModel, model).optimizers  # type: ignore[misc]
+        optimizer = getattr(model, "optimizer", None)
+        if isinstance(optimizer, OptimizerGroup):
+            return optimizer.by_name
+        return {} if optimizer is None else {"default": optimizer}
+
+
+class CustomFitModel(_keras.TrainerHooks):
+    """Adds `fit_custom` to a Keras model, and lets `compile` take a dict of optimizers.
+
+    Put it before `keras.Model` or `keras.Sequential` in the bases. For a model that already
+    exists, use `kerasloop.mix_in`.
+
+    Example:
+
+    ```python
+    class Net(kerasloop.CustomFitModel, keras.Model): ...
+
+    model = Net(inputs, outputs)
+    model.compile(optimizer={"backbone": Adam(1e-4), "head": SGD(1e-2)}, loss="mse")
+    history = model.fit_custom(x, y, epochs=3)
+    ```
+
+    Attributes:
+        optimizers: The optimizers by name. A single one has the name `"default"`.
+    """
+
+    optimizers = _Optimizers()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        order = cls.__mro__
+        if keras.Model in order and order.index(keras.Model) < order.index(CustomFitModel):
+            base = next(base for base in cls.__bases__ if issubclass(base, keras.Model)).__name__
+            base = f"keras.{base}" if hasattr(keras, base) else base
+            raise TypeError(
+                "`CustomFitModel` must come before the Keras model in the bases: "
+                f"`class {cls.__name__}(kerasloop.CustomFitModel, {base})`."
+            )
+
+    def fit_custom(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | Mapping[str, int | None] | None = None,
+        validation_batch_size: int | Mapping[str, int | None] | None = None,
+        validation_freq: Any = 1,
+        *,
+        max_steps: int | None = None,
+        max_time: float | datetime.timedelta | None = None,
+        checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+        engine: str = "auto",
+        max_block_steps: int | None = None,
+    ) -> keras.callbacks.History:
+        """Trains the model. Takes every argument of `fit`, in the same order.
+
+        Args:
+            x: Anything that `fit` takes, any iterator or iterable of batches, or a function that
+                returns one and is called again for each pass.
+            y: Targets, if `x` is arrays.
+            batch_size: Rows in a batch of arrays. Defaults to 32, or follows from
+                `steps_per_epoch`.
+            epochs: The epoch before which to stop. Defaults to 1, or to no limit if `max_steps`
+                or `max_time` is given.
+            verbose: 0 prints nothing, 1 or `"auto"` a live bar and a line an epoch, 2 the lines.
+            callbacks: Keras callbacks.
+            validation_split: The fraction of the arrays, from their end, to validate on.
+            validation_data: Anything that `fit` takes, or `{name: data}`. Each set logs
+                `val_<name>_<metric>`, and the first one also `val_<metric>`.
+            shuffle: Whether arrays and a `PyDataset` get a new order each pass.
+            class_weight: A dict from class indices to weights, for any kind of `x`.
+            sample_weight: Weights of the rows, if `x` is arrays.
+            initial_epoch: The epoch to start at. A checkpoint overrides it.
+            steps_per_epoch: The exact length of every epoch. The data goes on across epochs and
+                restarts when it ends. By default an epoch is one pass.
+            validation_steps: The most batches in a validation, or a dict of that by set.
+            validation_batch_size: Like `batch_size`, or a dict of that by set.
+            validation_freq: Validate every so many epochs, or after those in a list (counted
+                from 1), or a dict of either by set.
+            max_steps: Stop when the run has made so many steps, those before a resume included.
+            max_time: Stop this call after so many seconds, or a `timedelta`.
+            checkpoint: A folder or a `kerasloop.Checkpoint`. The run is saved there, and the same
+                call goes on from there, exactly.
+            engine: `"auto"`, `"xla"`, `"graph"` or `"eager"`.
+            max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead,
+                for data that depends on the model.
+
+        Returns:
+            A `keras.callbacks.History`, whose `engine` names the engine that ran.
+        """
+        given = locals()
+        if (backend := keras.config.backend()) != "tensorflow":
+            raise RuntimeError(f"`fit_custom` needs the TensorFlow backend; Keras uses {backend}.")
+        return fit(
+            self, Arguments(**{f.name: given[f.name] for f in dataclasses.fields(Arguments)})
+        )
+
+    def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras, but `optimizer` may also be `{name: optimizer or Update}`."""
+        inherited = self._inherited().compile
+        call = inspect.signature(inherited).bind(*args, **kwargs)
+        named = call.arguments if "optimizer" in call.arguments else kwargs
+        given = {**kwargs, **call.arguments}
+        optimizer = given.get("optimizer")
+        if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
+            layers = [self, *_keras.sublayers(self)]
+            is_float16 = any(layer.dtype_policy.name == "mixed_float16" for layer in layers)
+            optimizer = OptimizerGroup(optimizer, is_float16 and given.get("auto_scale_loss", True))
+            named["optimizer"] = optimizer
+        result = (
+            inherited(*args, **kwargs) if named is kwargs else inherited(*call.args, **call.kwargs)
+        )
+        notes = self._kerasloop
+        notes.jit_compile, notes.step, notes.programs = given.get("jit_compile", "auto"), None, {}
+        if isinstance(optimizer, OptimizerGroup):
+            vars(self)["optimizer"] = optimizer  # Not Keras's loss scaler around it.
+            optimizer.attach(self)
+            if not self._has_own_step("train_step"):
+                self._update_step().check()
+        return result
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
+        if self._runs_updates("train_step"):
+            return self._update_step().train(*args, **kwargs)
+        return self._inherited().train_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls each loss once with `training=False`, or is the inherited step."""
+        if self._runs_updates("test_step"):
+            return self._update_step().test(*args, **kwargs)
+        return self._inherited().test_step(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
+        return self._aside(self._inherited().evaluate, *args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
+        return self._aside(self._inherited().test_on_batch, *args, **kwargs)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if force:
+            self._kerasloop.programs.clear()
+        return self._inherited().make_train_function(force)
+
+    # Logs
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        metrics, step = self._inherited().metrics, self._kerasloop.step
+        compiled = _keras.compiled_metrics(self)
+        if step and not step.has_compiled_loss and compiled and not compiled.built:
+            return [metric for metric in metrics if metric is not compiled]
+        return metrics
+
+    def reset_metrics(self) -> None:
+        self._inherited().reset_metrics()
+        for tracker in self._update_trackers():
+            tracker.reset_state()
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        results, step = self._inherited().get_metrics_result(), self._kerasloop.step
+        return step.results(results) if step else results
+
+    def _finish_logs(self, logs: Any) -> Any:
+        step = self._kerasloop.step
+        idle = step.idle_keys() if step else ()
+        return {key: value for key, value in logs.items() if key not in idle} if idle else logs
+
+    def _update_trackers(self) -> list[keras.Metric]:
+        step = self._kerasloop.step
+        return list(step.logs.trackers.values()) if step else []
+
+    # Saving
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = self._inherited().get_compile_config()
+        if self._kerasloop.jit_compile == "auto" and "jit_compile" in (config or {}):
+            return {**config, "jit_compile": "auto"}  # So that loading changes no engine.
+        return config
+
+    def compile_from_config(self: Any, config: dict[str, Any]) -> None:
+        if is_users(self, "compile") or is_users(self, "compile_from_config", below=CustomFitModel):
+            self._inherited().compile_from_config(config)
+            return
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = self._inherited().get_build_config()
+        if self._has_group() and not isinstance(self, keras.Sequential | keras.Function):
+            return {**(config or {}), _LAYER_BUILDS: layer_build_configs(self)}
+        return config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        own = {key: value for key, value in config.items() if key != _LAYER_BUILDS}
+        if own:
+            self._inherited().build_from_config(own)
+        if _LAYER_BUILDS in config:
+            build_layers_from_config(self, config[_LAYER_BUILDS])
+
+    # What the loop and the engine ask of the model
+
+    @property
+    def _kerasloop(self) -> _Notes:
+        if "_kerasloop_notes" not in vars(self):
+            vars(self)["_kerasloop_notes"] = _Notes()
+        return vars(self)["_kerasloop_notes"]
+
+    def _has_group(self) -> bool:
+        return isinstance(getattr(self, "optimizer", None), OptimizerGroup)
+
+    def _has_own_step(self, name: str) -> bool:
+        return is_users(self, name)
+
+    def _update_step(self) -> UpdateStep:
+        if self._kerasloop.step is None:
+            self._kerasloop.step = UpdateStep(self)
+        return self._kerasloop.step
+
+    def _build_updates(self, batch: Any) -> bool:
+        if not self._has_group() or self._has_own_step("train_step"):
+            return False
+        self._update_step().build(batch)
+        return not self._update_step().has_compiled_loss
+
+    def _inherited(self) -> Any:
+        return super()
+
+    def _runs_updates(self: Any, name: str) -> bool:
+        if not self._has_group() or is_users(self, name, below=CustomFitModel):
+            return False
+        # A step that drives the optimizers itself is bound by no rule on variables or losses.
+        drives_itself = name == "test_step" and self._has_own_step("train_step")
+        return not drives_itself or any(update.loss for update in self.optimizer.updates.values())
+
+    def _aside(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with (
+            training_undisturbed(self) if self._kerasloop.is_training else contextlib.nullcontext()
+        ):
+            return evaluate(*args, **kwargs)

@@ -1,0 +1,100 @@
+"""One block of training or of validation: read, run, tell the callbacks."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from kerasloop.callbacks.batch_hooks import BatchHooks
+from kerasloop.data.arrays import LIST_OF_BATCHES
+from kerasloop.data.block import MAX_BLOCK_STEPS, Block
+from kerasloop.data.feed import Feed
+from kerasloop.engine.runner import BLOCK_SECONDS, Runner
+
+_LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
+
+
+class Stepper:
+    def __init__(self, feed: Feed, runner: Runner, max_block_steps: int | None) -> None:
+        self.feed = feed
+        self.runner = runner
+        self.logs: dict[str, Any] = {}  # Of the last step.
+        self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
+        self._max_block_steps = min(max_block_steps or math.inf, MAX_BLOCK_STEPS)
+        self._has_run = False
+
+    def first_block(self) -> Block:
+        """Returns the first batch without using it up."""
+        self.feed.plan(1, wraps=False)
+        span = self.feed.next(1, seconds=0)
+        assert span
+        return span.block.copy(span.start, span.stop)
+
+    def advance(self, step: int, hooks: BatchHooks, room: float = math.inf) -> int:
+        """Runs up to `room` steps, from the period's step `step`. Returns 0 at the period's end."""
+        room = min(room, hooks.room(step), self._max_block_steps, self.runner.comfortable_steps)
+        in_lockstep = self._max_block_steps == 1
+        # A source may depend on this hook, but no hook should announce a batch that never comes.
+        hook_first = in_lockstep and self.feed.expects_more
+        if hook_first:
+            hooks.before(step)
+        seconds = 0 if in_lockstep or not self._has_run else self._read_seconds(room)
+        span = self.feed.next(room, seconds)
+        if span is None:
+            return 0
+        if not hook_first:
+            hooks.before(step)
+        try:
+            job = self.runner.prepare(span, hooks.halts_on_nan)
+            self._check_names(job.log_names)
+            read = None if in_lockstep else self.feed.read_ahead(job.steps, room)
+            outcome = self.runner.run(
+                job, read and functools.partial(read, self._read_seconds(room))
+            )
+        except Exception as error:
+            self.explain(error, step, job_steps=span.stop - span.start)
+            raise
+        self._has_run = True
+        self.feed.use(outcome.steps)
+        self.logs = outcome.logs(outcome.steps - 1)
+        self._check_names(list(self.logs))
+        hooks.after(step, outcome.steps, outcome.logs)
+        return outcome.steps
+
+    def explain(self, error: Exception, step: int, job_steps: int = 1) -> None:
+        source = self.feed.source
+        if not self._has_run and source.may_be_batches:
+            raise ValueError(f"Cannot use {source.name}. {LIST_OF_BATCHES}\n{error}") from error
+        batches = (
+            f"batch {step}"
+            if job_steps == 1
+            else f"one of batches {step} to {step + job_steps - 1}"
+        )
+        error.add_note(f"Raised at {batches} of {source.name}, counted from the epoch's start.")
+
+    def state(self) -> dict[str, Any]:
+        return {"data": self.feed.state(), "runner": self.runner.state(), "logs": self.logs}
+
+    def restore(
+        self,
+        state: dict[str, Any],
+        replaying: Callable[[str, int], Callable[[int], None]],
+        pass_limit: float = math.inf,
+    ) -> None:
+        self.logs = state["logs"]
+        self.runner.restore(state["runner"])
+        on_replayed = replaying(self.feed.source.name, state["data"]["batches_used"])
+        self.feed.seek(state["data"], on_replayed, pass_limit)
+
+    def close(self) -> None:
+        self.runner.close()
+        self.feed.close()
+
+    def _read_seconds(self, room: float) -> float:
+        """Reading should take about as long as the steps that it runs beside."""
+        return min(BLOCK_SECONDS, max(_LEAST_READ_SECONDS, room * self.runner.step_seconds))
+
+    def _check_names(self, names: list[str]) -> None:
+        if self.check_log_names and names:
+            check, self.check_log_names = self.check_log_names, None
+            check(names)

@@ -1,0 +1,220 @@
+"""The one Keras optimizer that holds all the others."""
+
+import collections
+import re
+import types
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop import _keras
+from kerasloop.checks import listed, wrong
+from kerasloop.updates.ownership import WeightAt, method_name, owned_variables, selectors
+from kerasloop.updates.update import Update
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")  # What TensorFlow accepts as a scope's name.
+
+
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def weight_indices(model: keras.Model, optimizer: keras.Optimizer) -> list[int] | None:
+    """Returns which weights the optimizer was built for, if they are all the model's."""
+    indices = {id(weight): index for index, weight in enumerate(model.weights)}
+    found = [indices.get(id(variable), -1) for variable in _keras.trained_variables(optimizer)]
+    return found if found and -1 not in found else None
+
+
+def build_for_indices(model: keras.Model, optimizer: keras.Optimizer, indices: Any) -> None:
+    if not optimizer.built:
+        weights = model.weights
+        with _keras.scope_of(model):
+            optimizer.build([weights[index] for index in indices])
+
+
+@keras.saving.register_keras_serializable(package="kerasloop")
+class OptimizerGroup(keras.optimizers.Optimizer):
+    """Its `iterations` count steps.
+
+    The containers are no lists or dicts, so that Keras's saving does not walk into them: the
+    group stores its members itself, by name, with the weights that each was built for.
+    """
+
+    def __init__(self, updates: Mapping[str, Any], scales_losses: bool = False) -> None:
+        super().__init__(learning_rate=0.0, name="optimizers")
+        self.updates = types.MappingProxyType(_checked(updates))
+        self.scales_losses = scales_losses
+        for name, update in self.updates.items():
+            unwrapped(update.optimizer).name = name  # The stock callbacks log rates by it.
+        self.by_name = types.MappingProxyType(
+            {name: self._scaled(update.optimizer) for name, update in self.updates.items()}
+        )
+        # Where the stock callbacks look for rates and moving averages.
+        self.optimizers = collections.UserList(map(unwrapped, self.by_name.values()))
+
+    def attach(self, model: keras.Model) -> None:
+        self._model: Any = weakref.ref(model)
+
+    def _scaled(self, optimizer: keras.Optimizer) -> keras.Optimizer:
+        if self.scales_losses and unwrapped(optimizer) is optimizer:
+            return keras.optimizers.LossScaleOptimizer(optimizer, name=f"{optimizer.name}_scale")
+        return optimizer
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return super().variables + [v for member in self.by_name.values() for v in member.variables]
+
+    @property
+    def learning_rate(self) -> Any:
+        raise AttributeError(self._no_single_rate())
+
+    @learning_rate.setter
+    def learning_rate(self, _: Any) -> None:
+        raise AttributeError(self._no_single_rate())
+
+    def _no_single_rate(self) -> str:
+        return (
+            f"The model has the optimizers {listed(self.updates)}, and no single rate. Use "
+            "`model.optimizers[name]`, or wrap the callback in `kerasloop.callbacks.ForOptimizer`."
+        )
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        """Each member is built at its first step, when its variables are known."""
+        self.built = True
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        """Hands each gradient to its owner, for a `train_step` written for one optimizer."""
+        if any(u.loss or u.every > 1 or u.repeat > 1 for u in self.updates.values()):
+            raise ValueError(
+                "`model.optimizer.apply` cannot run updates that have their own `loss`, `every` "
+                "or `repeat`. Use `model.optimizers[name]`, or the mixin's `train_step`."
+            )
+        model = self._model()
+        variables = trainable_variables or model.trainable_weights
+        gradient_of = dict(zip(map(id, variables), grads, strict=True))
+        for name, owned in owned_variables(model, self.updates).items():
+            if owned:
+                self.by_name[name].apply([gradient_of.get(id(v)) for v in owned], owned)
+        self.iterations.assign_add(1)
+
+    def scale_loss(self, loss: Any) -> Any:
+        members = self.by_name.values()
+        if any(member.scale_loss(loss) is not loss for member in members):
+            raise ValueError(
+                "Each optimizer has its own loss scale. Call `model.optimizers[name].scale_loss`."
+            )
+        return loss
+
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        for member in self.by_name.values():
+            if member.built:
+                member.finalize_variable_values(_keras.trained_variables(member))
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        for variable, weight in zip(self.variables, weights, strict=True):
+            variable.assign(weight)
+
+    def save_own_variables(self, store: Any) -> None:
+        store["steps"] = self.iterations.numpy()
+        for name, member in self.by_name.items():
+            if indices := weight_indices(self._model(), member):
+                store[f"{name}:weights"] = np.array(indices)
+            for index, variable in enumerate(member.variables):
+                store[f"{name}:{index}"] = variable.numpy()
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = set(store.keys())
+        if "steps" in keys:
+            self.iterations.assign(store["steps"][()])
+        for name, member in self.by_name.items():
+            if f"{name}:weights" in keys:
+                build_for_indices(self._model(), member, store[f"{name}:weights"][()])
+            count = sum(bool(re.fullmatch(rf"{re.escape(name)}:\d+", key)) for key in keys)
+            member.load_own_variables({str(i): store[f"{name}:{i}"] for i in range(count)})
+
+    def get_config(self) -> dict[str, Any]:
+        model = self._model()
+        updates = [_update_config(model, name, update) for name, update in self.updates.items()]
+        return {"updates": updates, "scales_losses": self.scales_losses}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "OptimizerGroup":
+        updates = {entry["name"]: _update_from_config(entry) for entry in config["updates"]}
+        return cls(updates, config["scales_losses"])
+
+
+def _checked(optimizers: Mapping[str, Any]) -> dict[str, Update]:
+    if not optimizers:
+        raise ValueError(wrong("optimizer", "a dict with at least one optimizer", optimizers))
+    updates: dict[str, Update] = {}
+    for name, value in optimizers.items():
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ValueError(
+                "The keys of `optimizer` must be made of ASCII letters, digits, '_', '.' and '-'. "
+                f"Received: {name!r}. To choose a layer of that name, use `Update(variables=...)`."
+            )
+        update = value if isinstance(value, Update) else Update(value)
+        for other, earlier in updates.items():
+            if unwrapped(earlier.optimizer) is unwrapped(update.optimizer):
+                raise ValueError(
+                    f"The keys {other!r} and {name!r} have the same optimizer. Give each its own, "
+                    "or list both parts in one `Update(optimizer, variables=[...])`."
+                )
+        updates[name] = update
+    return updates
+
+
+def _update_config(model: keras.Model, name: str, update: Update) -> dict[str, Any]:
+    config = {
+        "name": name,
+        "optimizer": keras.optimizers.serialize(update.optimizer),
+        "every": update.every,
+        "repeat": update.repeat,
+    }
+    if update.variables is not None:
+        config["variables"] = _saved_selectors(model, update.variables)
+    if update.loss is not None and (method := method_name(model, update.loss)):
+        config["method"] = method
+    elif update.loss is not None:
+        named = update.loss if hasattr(update.loss, "__name__") else type(update.loss)
+        config["function"] = keras.saving.get_registered_name(named)
+        if keras.saving.get_registered_object(config["function"]) is not update.loss:
+            warnings.warn(_unregistered(name, config["function"]), stacklevel=2)
+    return config
+
+
+def _saved_selectors(model: keras.Model, variables: Any) -> list[str | int]:
+    indices = {id(weight): index for index, weight in enumerate(model.weights)}
+    saved: list[str | int] = []
+    for selector in selectors(variables):
+        if isinstance(selector, str | WeightAt):
+            saved.append(selector.index if isinstance(selector, WeightAt) else selector)
+        else:
+            weights = selector.weights if isinstance(selector, keras.Layer) else [selector]
+            saved.extend(indices[id(weight)] for weight in weights)
+    return saved
+
+
+def _update_from_config(config: dict[str, Any]) -> Update:
+    loss, variables = config.get("method"), config.get("variables")
+    if "function" in config:
+        loss = keras.saving.get_registered_object(config["function"])
+        if loss is None:
+            raise ValueError(_unregistered(config["name"], config["function"]))
+    if variables is not None:
+        variables = [name if isinstance(name, str) else WeightAt(name) for name in variables]
+    optimizer = keras.optimizers.deserialize(config["optimizer"])
+    return Update(optimizer, variables, loss, config["every"], config["repeat"])
+
+
+def _unregistered(update: str, function: str) -> str:
+    return (
+        f"The loss {function!r} of the update {update!r} is not registered. To load the model, "
+        "decorate the function with `keras.saving.register_keras_serializable()`, pass it in "
+        "`custom_objects`, or load with `compile=False`."
+    )

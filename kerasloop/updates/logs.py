@@ -1,0 +1,58 @@
+"""Epoch means of what the updates' own losses return."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasloop import _keras
+from kerasloop.checks import listed
+
+
+class UpdateLogs:
+    def __init__(self, model: keras.Model) -> None:
+        self.trackers: dict[str, keras.metrics.Mean] = {}
+        self._model = model
+        self._writers: dict[str, Any] = {}
+        self._losses: dict[str, None] = {}
+
+    def tracker(self, key: str, writer: Any, update: str, is_loss: bool) -> keras.metrics.Mean:
+        """Returns the mean called `key`, which only one loss, the `writer`, may feed."""
+        if key not in self.trackers:
+            with tf.init_scope(), _keras.scope_of(self._model):
+                self.trackers[key] = keras.metrics.Mean(name="mean")
+            self.trackers[key].name = key  # Afterwards, since a scope's name cannot be any text.
+        if self._writers.setdefault(key, (writer, is_loss)) != (writer, is_loss):
+            raise ValueError(
+                f"Log names collide: the update {update!r} logs {key!r}, and so does another "
+                f"loss or entry. Names in use: {listed(self.trackers)}."
+            )
+        if is_loss:
+            self._losses[key] = None
+        return self.trackers[key]
+
+    def added_to(self, results: dict[str, Any], sums_losses: bool) -> dict[str, Any]:
+        if clashes := [key for key in self.trackers if key in results]:
+            raise ValueError(
+                f"Log names collide: {listed(clashes)} is logged by an update and by a metric of "
+                f"the model. The model's metrics: {listed(results)}."
+            )
+        means = {key: tracker.result() for key, tracker in self.trackers.items()}
+        if sums_losses and self._losses:
+            results["loss"] = tf.add_n([means[key] for key in self._losses])
+        # A traced step has the same keys every time, so a mean of nothing has to be some number.
+        return results | {
+            key: tf.where(tf.greater(self.trackers[key].count, 0), mean, math.nan)
+            for key, mean in means.items()
+        }
+
+    def idle_keys(self, sums_losses: bool) -> set[str]:
+        """Returns the logs that nothing has fed since the metrics were reset."""
+        idle = {key for key, tracker in self.trackers.items() if not tracker.count.numpy()}
+        if sums_losses:
+            return idle | {"loss"} if idle >= self._losses.keys() else idle
+        if not _keras.loss_tracker(self._model).count.numpy():
+            compiled = _keras.compiled_metrics(self._model)
+            return idle | {"loss", *(compiled.result() if compiled and compiled.built else ())}
+        return idle

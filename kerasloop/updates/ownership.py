@@ -1,0 +1,169 @@
+"""Which variables and which loss belong to each update."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.checks import listed
+from kerasloop.updates.update import Update
+
+DEFAULT = "default"
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightAt:
+    """How a saved model names a variable that was given as an object."""
+
+    index: int
+
+
+def method_name(model: keras.Model, loss: Any) -> str | None:
+    """Returns the name of the model's method, in whichever way the loss refers to it."""
+    if isinstance(loss, str):
+        return loss
+    name = getattr(loss, "__name__", "")
+    function = loss.__func__ if getattr(loss, "__self__", None) is model else loss
+    return name if getattr(type(model), name, None) is function else None
+
+
+def loss_identity(model: keras.Model, update: Update) -> Any:
+    """Returns what is equal for two updates with the same loss. None is the compiled loss."""
+    return update.loss and (method_name(model, update.loss) or update.loss)
+
+
+def loss_function(model: keras.Model, name: str, update: Update) -> Callable[..., Any] | None:
+    """Returns the loss as a function of `(data, training)`."""
+    loss = loss_identity(model, update)
+    if loss is None:
+        return None
+    if isinstance(loss, str):
+        function = getattr(model, loss, None)
+        if not callable(function):
+            methods = [n for n in dir(type(model)) if not hasattr(keras.Model, n) and "loss" in n]
+            raise ValueError(
+                f"The loss of the update {name!r} is {loss!r}, which is no method of the model. "
+                f"Methods with 'loss' in their name: {listed(methods)}."
+            )
+    else:
+        function = (
+            loss if getattr(loss, "__self__", None) is model else functools.partial(loss, model)
+        )
+    try:
+        inspect.signature(function).bind("data", "training")
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"The loss of the update {name!r} must take `(model, data, training)`, or be a method "
+            f"that takes `(data, training)`. Received: loss={update.loss!r}"
+        ) from None
+    return function
+
+
+def owned_variables(
+    model: keras.Model, updates: Mapping[str, Update]
+) -> dict[str, list[keras.Variable]]:
+    """Returns the trainable variables of each update, in the model's order."""
+    claims = {
+        name: _claim(model, name, name if update.variables is None else update.variables)
+        for name, update in updates.items()
+        if name != DEFAULT or update.variables is not None
+    }
+    trainable = model.trainable_weights
+    claimed = set().union(*claims.values())
+    unclaimed = [variable for variable in trainable if id(variable) not in claimed]
+    if DEFAULT in updates and DEFAULT not in claims:
+        claims[DEFAULT] = set(map(id, unclaimed))
+    elif unclaimed:
+        raise ValueError(
+            f"No optimizer claims the trainable variables {_paths(unclaimed)}. Freeze them, add "
+            f"the key {DEFAULT!r}, or add a key for them. {_on_offer(model)}"
+        )
+    owned = {name: [v for v in trainable if id(v) in claims[name]] for name in updates}
+    names = list(updates)
+    for index, first in enumerate(names):
+        for second in names[index + 1 :]:
+            shared = [variable for variable in owned[first] if id(variable) in claims[second]]
+            same_loss = loss_identity(model, updates[first]) == loss_identity(
+                model, updates[second]
+            )
+            if shared and same_loss:
+                raise ValueError(
+                    f"The updates {first!r} and {second!r} have the same loss, and both claim the "
+                    f"variables {_paths(shared)}. {_on_offer(model)}"
+                )
+    return owned
+
+
+def selectors(variables: Any) -> list[Any]:
+    if isinstance(variables, list | tuple | set):
+        return [selector for item in variables for selector in selectors(item)]
+    return [variables]
+
+
+def _claim(model: keras.Model, name: str, variables: Any) -> set[int]:
+    claim: set[int] = set()
+    for selector in selectors(variables):
+        if isinstance(selector, str):
+            claim |= _claim_by_name(model, name, selector)
+        elif isinstance(selector, WeightAt):
+            claim.add(id(model.weights[selector.index]))
+        elif isinstance(selector, keras.Layer | keras.Variable):
+            claim |= _weight_ids(selector)
+        else:
+            raise TypeError(
+                f"The `variables` of the update {name!r} must be layers, Keras variables or "
+                f"names. Received: {selector!r}"
+            )
+    if claim - set(map(id, model.weights)):
+        raise ValueError(
+            f"The update {name!r} claims variables that are not the model's: "
+            f"variables={variables!r}. {_on_offer(model)}"
+        )
+    return claim
+
+
+def _claim_by_name(model: keras.Model, name: str, selector: str) -> set[int]:
+    matches = {frozenset(_weight_ids(part)) for key, part in _named_parts(model) if key == selector}
+    subject = repr(name) if name == selector else f"{selector!r}, in the update {name!r},"
+    if not matches:
+        raise ValueError(
+            f"The name {subject} matches no layer or attribute with variables. {_on_offer(model)}"
+        )
+    if len(matches) > 1:
+        candidates = [[w.path for w in model.weights if id(w) in match] for match in matches]
+        raise ValueError(
+            f"The name {subject} is ambiguous: it could mean "
+            f"{' or '.join(map(listed, candidates))}. "
+            f"Pass the layer itself as `Update(..., variables=layer)`. {_on_offer(model)}"
+        )
+    return set(matches.pop())
+
+
+def _named_parts(model: keras.Model) -> list[tuple[str, Any]]:
+    layers = _keras.sublayers(model)
+    parts = [(layer.name, layer) for layer in layers]
+    parts += [item for layer in [model, *layers] for item in vars(layer).items()]
+    return [(name, part) for name, part in parts if _weight_ids(part)]
+
+
+def _weight_ids(part: Any) -> set[int]:
+    if isinstance(part, keras.Variable):
+        return {id(part)}
+    if isinstance(part, keras.Layer):
+        return set(map(id, part.weights))
+    if isinstance(part, list | tuple | dict):
+        return set().union(*map(_weight_ids, part.values() if isinstance(part, dict) else part))
+    return set()
+
+
+def _on_offer(model: keras.Model) -> str:
+    names = dict.fromkeys(name for name, _ in _named_parts(model) if not name.startswith("_"))
+    return f"Names on offer: {listed(names, most=60)}."
+
+
+def _paths(variables: list[keras.Variable]) -> str:
+    return listed(variable.path for variable in variables)

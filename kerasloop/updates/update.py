@@ -1,0 +1,69 @@
+"""What one optimizer moves, on which loss, and how often."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasloop.checks import whole, wrong
+
+
+class Update:
+    """One optimizer's part in a training step.
+
+    Pass a dict of them to `compile(optimizer=...)`. Updates run in the dict's order, and each
+    sees the weights that the one before left. Neighbours with the same `loss` and `repeat` share
+    one call of the loss, and all their gradients are taken before any is applied.
+
+    Example:
+
+    ```python
+    gan.compile(optimizer={
+        "critic": Update(Adam(1e-4), loss="critic_loss", repeat=5),
+        "generator": Update(Adam(1e-4), loss="generator_loss"),
+    })
+    ```
+
+    Args:
+        optimizer: A Keras optimizer, or its name.
+        variables: A layer, a variable, the name of a layer or of an attribute, or a list of
+            these. Defaults to the attribute or layer, at any depth, that is named like the key.
+            The key `"default"` takes every trainable variable that no other key claims.
+        loss: A method of the model, its name, or a function that takes the model first. It is
+            called with `(data, training)` and returns the batch's mean loss, or a dict: entries
+            named like an update are those updates' losses, and the others are only logged.
+            Defaults to the compiled loss.
+        every: Run on steps 0, `every`, 2 * `every`, ..., counted from `compile`.
+        repeat: Run so many times on the step's batch.
+    """
+
+    def __init__(
+        self,
+        optimizer: keras.Optimizer | str,
+        variables: Any = None,
+        loss: Callable[..., Any] | str | None = None,
+        every: int = 1,
+        repeat: int = 1,
+    ) -> None:
+        expected = "a Keras optimizer or its name"
+        try:
+            self.optimizer = keras.optimizers.get(optimizer)
+        except ValueError:
+            raise ValueError(wrong("optimizer", expected, optimizer)) from None
+        if self.optimizer is None:
+            raise TypeError(wrong("optimizer", expected, optimizer))
+        if isinstance(loss, keras.losses.Loss) or not (
+            loss is None or isinstance(loss, str) or callable(loss)
+        ):
+            expected = "a method of the model, its name, or a function `(model, data, training)`"
+            raise TypeError(wrong("loss", expected, loss))
+        self.variables = variables
+        self.loss = loss
+        self.every = whole("every", every)
+        self.repeat = whole("repeat", repeat)
+
+    def __repr__(self) -> str:
+        return (
+            f"Update({type(self.optimizer).__name__}, variables={self.variables!r}, "
+            f"loss={self.loss!r}, every={self.every}, repeat={self.repeat})"
+        )
