@@ -1,0 +1,69 @@
+"""A new model's first call, with tracing and compiling counted."""
+
+import keras
+import models
+import numpy as np
+from measuring import Ratio, check_same_work, row, table, timed
+from rows import ROWS, Trainer
+
+import kerasloop
+
+SIDES = ("fit", "fit_custom")
+
+
+def measure(names: list[str], rounds: int, steps: int | None = None) -> None:
+    """Makes one pass, of each row's own length or of `steps`.
+
+    Many passes over a few batches would learn their noise, at a pace that depends on the order.
+    """
+    for side in SIDES:  # What a process does only once should count against neither.
+        ROWS["one-batch"].trainer(side)()
+    table("row, cold", "steps", "`fit`, seconds", "`fit_custom`")
+    for name in names:
+        if steps and ROWS[name].workload.batches == 1:
+            continue
+        seconds: dict[str, list[float]] = {side: [] for side in SIDES}
+        for _ in range(rounds):
+            sides = {side: ROWS[name].trainer(side, steps) for side in SIDES}
+            for side, trainer in sides.items():
+                seconds[side].append(timed(trainer))
+        check_same_work(name, [s.steps for s in sides.values()], [s.loss for s in sides.values()])
+        row(
+            name,
+            sides["fit"].steps,
+            f"{np.median(seconds['fit']):.1f}",
+            Ratio.of(*seconds.values()),
+        )
+
+
+def measure_lengths(rounds: int) -> None:
+    rng = np.random.default_rng(0)
+    batches = [
+        (rng.normal(size=(16, n, 8)).astype("float32"), np.arange(16) % 10) for n in range(5, 55)
+    ]
+    workload = models.Workload((None, 8), models.recurrent(keras.layers.GRU, 32), 200, 16)
+    traces = []
+
+    class Counting(keras.Model):
+        def train_step(self, data):
+            traces.append(type(self))
+            return super().train_step(data)
+
+    def trainer(side: str) -> Trainer:
+        plain = workload.model(mixed=False)
+        model = Counting(plain.input, plain.output)
+        model = kerasloop.mix_in(model) if side == "fit_custom" else model
+        model.compile("adam", plain.loss)
+        return Trainer(model, lambda: {"x": (batch for batch in batches * 4), "shuffle": False})
+
+    seconds: dict[tuple[str, str], list[float]] = {}
+    for _ in range(rounds):
+        traces.clear()
+        sides = {side: trainer(side) for side in SIDES}
+        for state in ("cold", "warm"):
+            for side in SIDES:
+                seconds.setdefault((state, side), []).append(timed(sides[side]))
+    check_same_work("lengths", [s.steps for s in sides.values()], [s.loss for s in sides.values()])
+    table("50 sequence lengths", "traces", "cold", "warm")
+    ratios = [Ratio.of(*(seconds[state, side] for side in SIDES)) for state in ("cold", "warm")]
+    row("GRU 32, 200 steps", traces.count(type(sides["fit_custom"].model)), *ratios)

@@ -1,0 +1,108 @@
+"""The models that are measured. All end in `Dense(10)` and train with Adam."""
+
+import dataclasses
+from collections.abc import Callable
+
+import keras
+import numpy as np
+from keras import layers
+
+import kerasloop
+
+Body = Callable[[keras.KerasTensor], keras.KerasTensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    shape: tuple[int | None, ...]
+    body: Body
+    batches: int
+    batch_size: int
+    vocabulary: int | None = None  # If the inputs are tokens.
+
+    def model(self, mixed: bool, **compile_options: object) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input(self.shape, dtype="int32" if self.vocabulary else "float32")
+        model = keras.Model(inputs, layers.Dense(10)(self.body(inputs)))
+        model = kerasloop.mix_in(model) if mixed else model
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile("adam", loss, metrics=["accuracy"], **compile_options)
+        return model
+
+    def data(self, batches: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns inputs with labels that can be learned, though a fifth of them are noise."""
+        rng = np.random.default_rng(0)
+        rows = (batches or self.batches) * self.batch_size
+        labels = rng.integers(10, size=rows)
+        if self.vocabulary:
+            tokens = rng.integers(self.vocabulary // 10, size=(rows, *self.shape))
+            inputs = (tokens * 10 + labels[:, None]).astype("int32")
+        else:
+            inputs = rng.standard_normal((rows, *self.shape), dtype="float32")
+            inputs += 0.5 * rng.standard_normal((10, *self.shape), dtype="float32")[labels]
+        return inputs, np.where(rng.random(rows) < 0.2, rng.integers(10, size=rows), labels)
+
+
+def chain(make: Callable[[], list[keras.Layer]]) -> Body:
+    def body(x: keras.KerasTensor) -> keras.KerasTensor:
+        for layer in make():
+            x = layer(x)
+        return x
+
+    return body
+
+
+def dense(*widths: int) -> Body:
+    return chain(lambda: [layers.Flatten(), *(layers.Dense(w, "relu") for w in widths)])
+
+
+def recurrent(kind: type, *widths: int) -> Body:
+    last = len(widths) - 1
+    return chain(lambda: [kind(w, return_sequences=i < last) for i, w in enumerate(widths)])
+
+
+def embedded(vocabulary: int, width: int, body: Body | None = None) -> Body:
+    rest = body or chain(lambda: [layers.GlobalAveragePooling1D()])
+    return lambda tokens: rest(layers.Embedding(vocabulary, width)(tokens))
+
+
+def attention(width: int, blocks: int, heads: int) -> Body:
+    def body(x: keras.KerasTensor) -> keras.KerasTensor:
+        x = layers.Dense(width)(x)
+        for _ in range(blocks):
+            attended = layers.MultiHeadAttention(heads, width // heads)(x, x)
+            x = layers.LayerNormalization()(x + attended)
+            fed = layers.Dense(width)(layers.Dense(2 * width, "relu")(x))
+            x = layers.LayerNormalization()(x + fed)
+        return layers.GlobalAveragePooling1D()(x)
+
+    return body
+
+
+def convolutional(*filters: int) -> Body:
+    def make() -> list[keras.Layer]:
+        pairs = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()) for n in filters]
+        return [*(layer for pair in pairs for layer in pair), layers.Flatten(), layers.Dropout(0.5)]
+
+    return chain(make)
+
+
+def normalized(width: int) -> Body:
+    return chain(
+        lambda: [
+            layers.Dense(width, "relu"),
+            layers.BatchNormalization(),
+            layers.Dropout(0.2),
+            layers.Dense(width, "relu"),
+        ]
+    )
+
+
+TABULAR = Workload((30,), dense(64, 64), 1800, 32)
+MLP = Workload((28, 28), dense(128), 1800, 32)
+EMBEDDING = Workload((20,), embedded(50_000, 64), 100, 64, vocabulary=50_000)
+ATTENTION = Workload((28, 28), attention(64, 2, 4), 100, 32)
+LSTM_1 = Workload((28, 3), recurrent(layers.LSTM, 121, 121), 200, 1)
+LSTM_32 = Workload((28, 28), recurrent(layers.LSTM, 121, 121), 100, 32)
+CNN = Workload((28, 28, 1), convolutional(32, 64), 100, 64)
+WIDE = Workload((784,), normalized(1024), 50, 256)

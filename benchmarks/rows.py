@@ -1,0 +1,100 @@
+"""The rows of the speed table: a model, and a way to feed it."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import models
+import numpy as np
+import tensorflow as tf
+
+Feeding = Callable[[np.ndarray, np.ndarray, int], dict[str, Any]]
+
+
+def arrays(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
+    return {"x": x, "y": y, "batch_size": size}
+
+
+def generator(x: np.ndarray, y: np.ndarray, size: int, pause: float = 0) -> dict[str, Any]:
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in itertools.cycle(range(0, len(x), size)):
+            if pause:
+                time.sleep(pause)
+            yield x[start : start + size], y[start : start + size]
+
+    return {"x": batches(), "steps_per_epoch": len(x) // size, "shuffle": False}
+
+
+def slow_generator(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
+    return generator(x, y, size, pause=0.01)
+
+
+def pipeline(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
+    rows = tf.data.Dataset.from_tensor_slices((x, y))
+    return {"x": rows.shuffle(1024).batch(size).prefetch(tf.data.AUTOTUNE), "shuffle": False}
+
+
+def with_batch_callback(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
+    losses = []
+    read = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(logs["loss"])
+    )
+    return arrays(x, y, size) | {"callbacks": [read]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    workload: models.Workload
+    feeding: Feeding
+    target: float  # The ratio to default `fit` that `fit_custom` should reach.
+    tuned_jit: bool = True
+    tuned_steps: int = 50
+    calls: int = 1
+
+    def trainer(self, side: str, batches: int | None = None) -> "Trainer":
+        tuning = {"steps_per_execution": self.tuned_steps, "jit_compile": self.tuned_jit}
+        model = self.workload.model(side == "fit_custom", **(tuning if side == "tuned" else {}))
+        x, y = self.workload.data(batches)
+        return Trainer(model, lambda: self.feeding(x, y, self.workload.batch_size), self.calls)
+
+
+@dataclasses.dataclass
+class Trainer:
+    model: keras.Model
+    arguments: Callable[[], dict[str, Any]]
+    calls: int = 1
+
+    def __call__(self, **more: Any) -> None:
+        fit = getattr(self.model, "fit_custom", self.model.fit)
+        for _ in range(self.calls):
+            fit(**{"verbose": 0, **self.arguments(), **more})
+
+    @property
+    def steps(self) -> int:
+        return int(self.model.optimizer.iterations)
+
+    @property
+    def loss(self) -> float:
+        return self.model.history.history["loss"][-1]
+
+
+ROWS = {
+    "tabular": Row(models.TABULAR, arrays, 20),
+    "generator": Row(models.TABULAR, generator, 20),
+    "tf.data": Row(models.TABULAR, pipeline, 8),
+    "batch-callback": Row(models.TABULAR, with_batch_callback, 2, tuned_steps=1),
+    "one-batch": Row(
+        dataclasses.replace(models.TABULAR, batches=1), arrays, 10, tuned_steps=1, calls=20
+    ),
+    "mlp": Row(models.MLP, arrays, 7),
+    "embedding": Row(models.EMBEDDING, arrays, 2),
+    "attention": Row(models.ATTENTION, arrays, 3),
+    "lstm-1": Row(models.LSTM_1, arrays, 3),
+    "lstm-32": Row(models.LSTM_32, arrays, 1.2, tuned_jit=False),
+    "cnn": Row(models.CNN, arrays, 1.1, tuned_jit=False),
+    "wide": Row(models.WIDE, arrays, 1.0, tuned_jit=False),
+    "slow-input": Row(models.CNN, slow_generator, 0.95, tuned_jit=False),
+}
