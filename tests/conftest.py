@@ -1,0 +1,33 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run side by side.
+
+import threading
+
+import keras
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    """Every test also checks that no thread of the loop is left, however the run ended."""
+    keras.utils.set_random_seed(0)
+    before = set(threading.enumerate())
+    yield
+    keras.config.set_dtype_policy("float32")
+    left = [thread for thread in set(threading.enumerate()) - before if not thread.daemon]
+    for thread in left:
+        thread.join(2)  # Grain tells its threads to end, but does not wait for them.
+    assert [thread.name for thread in left if thread.is_alive()] == []

@@ -1,0 +1,172 @@
+"""Tiny models and data, and ways to compare runs."""
+
+import contextlib
+import gc
+import os
+import pathlib
+import subprocess
+import sys
+import warnings
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import kerasloop
+
+gc.freeze()  # Tracing makes much garbage, and each collection would walk all of TensorFlow.
+
+ROOT = pathlib.Path(__file__).parent.parent
+ENGINES = ["eager", "graph", "xla"]
+
+
+def regression(rows=24, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 3)).astype("float32")
+    return x, (x @ [[1.0], [-2.0], [0.5]]).astype("float32")
+
+
+def batches_of(x, y, size=4):
+    return [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
+
+
+def two_layers(mixed=True, optimizer="sgd", loss="mse", seed=0, **options):
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(4, "tanh", name="body"), layers.Dense(1, name="head")]
+    )
+    model = kerasloop.mix_in(model) if mixed else model
+    model.compile(optimizer=optimizer, loss=loss, **options)
+    return model
+
+
+def constant_model(**options):
+    """Outputs 0 for ever, so that the mean squared error is the mean of the squared targets."""
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = kerasloop.mix_in(keras.Sequential([keras.Input((1,)), dense]))
+    model.compile(keras.optimizers.SGD(0.0), "mse", **options)
+    return model
+
+
+def targets(*values, rows=1):
+    y = np.repeat(np.array(values, "float32"), rows)[:, None]
+    return np.ones_like(y), y
+
+
+def numbered(index, rows=2):
+    return np.full((rows, 1), index, "float32"), np.zeros((rows, 1), "float32")
+
+
+def counting(stop=None, drawn=None):
+    index = 0
+    while index != stop:
+        if drawn is not None:
+            drawn.append(index)
+        yield numbered(index)
+        index += 1
+
+
+class Tape(kerasloop.CustomFitModel, keras.Model):
+    """Writes the first number of each trained batch into a weight, so no callback need watch."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.tape = self.add_weight((2048,), "zeros", trainable=False)
+        self.count = self.add_weight((), "zeros", dtype="int32", trainable=False)
+        self.built = True
+        self.compile(**options)
+
+    def train_step(self, data):
+        first = tf.cast(tf.reshape(keras.tree.flatten(data)[0], [-1])[0], "float32")
+        self.tape.assign(tf.tensor_scatter_nd_update(self.tape, [[self.count % 2048]], [first]))
+        self.count.assign_add(1)
+        return {"loss": first, "steps": self.count + 0}
+
+    def test_step(self, data):
+        return {"loss": tf.reduce_mean(keras.tree.flatten(data)[0])}
+
+    def trained(self):
+        return self.tape.numpy()[: int(self.count)].astype(int).tolist()
+
+    def rewind(self):
+        self.count.assign(0)
+        return self
+
+
+def epoch_lengths(history):
+    return np.diff([0, *history.history.get("steps", [])]).astype(int).tolist()
+
+
+class Calls(keras.callbacks.Callback):
+    """Records every hook with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+        for phase in ("train", "test"):
+            for hook in (f"{phase}", f"{phase}_batch", "epoch"):
+                for edge in ("begin", "end"):
+                    setattr(self, f"on_{hook}_{edge}", self._recorder(f"{hook}_{edge}"))
+
+    def _recorder(self, name):
+        def record(*args, logs=None):
+            index = args[0] if args and isinstance(args[0], int) else None
+            logs = next((arg for arg in args if isinstance(arg, dict)), logs)
+            self.calls.append((name, index, dict(logs or {})))
+
+        return record
+
+    def of(self, name):
+        return [(index, logs) for hook, index, logs in self.calls if hook == name]
+
+
+def after_step(action):
+    return keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: action(batch))
+
+
+def values(variables):
+    return [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in variables]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Compares nested numbers, models or histories. A tolerance of 0 asks for the same bits."""
+    if isinstance(actual, keras.Model):
+        assert_close(values(actual.weights), values(expected.weights), tolerance)
+    elif isinstance(actual, keras.callbacks.History):
+        assert actual.epoch == expected.epoch
+        assert_close(actual.history, expected.history, tolerance)
+    elif isinstance(actual, dict):
+        assert sorted(actual) == sorted(expected)
+        for key in actual:
+            assert_close(actual[key], expected[key], tolerance)
+    elif isinstance(actual, list | tuple):
+        for first, second in zip(actual, expected, strict=True):
+            assert_close(first, second, tolerance)
+    elif actual is None or isinstance(actual, str):
+        assert actual == expected
+    else:
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def user_warnings():
+    """Collects the text of the warnings that are meant for the user."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def child_environment(**variables):
+    return {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **variables}
+
+
+def run_python(*arguments, cwd=None, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=child_environment(**variables), cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -1,0 +1,391 @@
+"""The real effect of every stock callback, and of two from other libraries."""
+
+import csv
+import http.server
+import io
+import json
+import threading
+import urllib.parse
+
+import keras
+import numpy as np
+import optuna
+import pytest
+import tensorflow as tf
+from helpers import (
+    Calls,
+    Tape,
+    after_step,
+    assert_close,
+    constant_model,
+    counting,
+    regression,
+    run_python,
+    targets,
+    two_layers,
+    user_warnings,
+    values,
+)
+from keras import callbacks as stock
+from keras import layers
+from optuna_integration import KerasPruningCallback
+from tqdm.keras import TqdmCallback
+
+import kerasloop
+
+X, Y = regression()
+QUIET = {"verbose": 0, "engine": "eager"}
+
+
+def scripted(*losses):
+    """Returns validation data on which `constant_model` has these losses, one a validation."""
+    batches = iter([targets(loss**0.5) for loss in losses])
+    return lambda: [next(batches)]
+
+
+def saved_steps(path):
+    return int(keras.models.load_model(path).optimizer.iterations)
+
+
+def rows_of(path, **dialect):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file, **dialect))
+
+
+def scalars(folder):
+    found = {}
+    for path in sorted(folder.glob("events*")):
+        for event in tf.compat.v1.train.summary_iterator(str(path)):
+            for value in event.summary.value:
+                if value.metadata.plugin_data.plugin_name == "scalars":
+                    found.setdefault(value.tag, {})[event.step] = float(
+                        tf.make_ndarray(value.tensor)
+                    )
+    return found
+
+
+def test_no_stock_callback_is_left_untested():
+    source = open(__file__).read()  # noqa: SIM115
+    names = [name for name, value in vars(stock).items() if isinstance(value, type)]
+    assert [name for name in names if f"stock.{name}" not in source] == []
+
+
+def test_epoch_callbacks_do_what_they_do_in_fit(tmp_path):
+    results = []
+    for method in ("fit", "fit_custom"):
+        model = two_layers(optimizer=keras.optimizers.SGD(0.05, use_ema=True), jit_compile=False)
+        history = stock.History()
+        callbacks = [
+            stock.SwapEMAWeights(swap_on_epoch=True),
+            stock.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+            stock.ReduceLROnPlateau(patience=1, min_delta=10, cooldown=1),
+            stock.CSVLogger(tmp_path / f"{method}.csv"),
+            history,
+        ]
+        returned = getattr(model, method)(
+            X, Y, 8, 5, 0, callbacks, validation_data=(X, Y), shuffle=False
+        )
+        assert returned is history
+        rows = [
+            {k: float(v) for k, v in row.items()} for row in rows_of(tmp_path / f"{method}.csv")
+        ]
+        results.append([model, history, rows])
+    assert_close(*results)
+    assert history.history["learning_rate"][-1] < 0.001
+
+
+def test_early_stopping_restores_the_best_weights():
+    model, weights = two_layers(), []
+    keep = stock.LambdaCallback(on_epoch_end=lambda *_: weights.append(model.get_weights()))
+    stopper = stock.EarlyStopping(patience=2, restore_best_weights=True)
+    history = model.fit_custom(
+        X,
+        Y,
+        epochs=9,
+        validation_data=(X, -Y),
+        callbacks=stock.CallbackList([keep, stopper]),
+        **QUIET,
+    )
+    assert history.epoch == [0, 1, 2]
+    assert_close(model.get_weights(), weights[0], tolerance=0)
+
+
+def test_a_budget_ends_on_the_averaged_weights():
+    results = []
+    for limit in ({"epochs": 2}, {"epochs": 9, "max_steps": 6}):
+        model = two_layers(optimizer=keras.optimizers.SGD(0.1, use_ema=True))
+        swap = stock.SwapEMAWeights(swap_on_epoch=True)
+        model.fit_custom(X, Y, 8, callbacks=[swap], shuffle=False, **limit, **QUIET)
+        results.append(model)
+    assert_close(*results, tolerance=0)
+
+
+def test_a_batch_hook_sees_each_step_and_acts_at_once():
+    model, seen = two_layers(), []
+
+    def act(batch):
+        seen.append((int(model.optimizer.iterations), values(model.weights)))
+        model.optimizer.learning_rate = 0.01 * (batch < 2)
+        model.stop_training = batch == 4
+
+    history = model.fit_custom(X, Y, 2, epochs=3, callbacks=[after_step(act)], verbose=0)
+    assert ([steps for steps, _ in seen], history.epoch) == ([1, 2, 3, 4, 5], [0])
+    assert_close(seen[4][1], seen[2][1], tolerance=0)
+    assert not np.array_equal(seen[2][1][0], seen[1][1][0])
+
+
+class Late(stock.Callback):
+    """Notes where blocks end, without cutting any."""
+
+    async_safe = True
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.block_ends = [], set()
+
+    def on_train_batch_end(self, batch, logs=None):
+        assert threading.current_thread() is threading.main_thread()
+        self.losses.append((batch, logs["loss"]))
+        self.block_ends.add(int(self.model.count))
+
+
+def test_async_safe_hooks_get_every_step_and_idle_stock_hooks_cut_no_block(tmp_path):
+    late = Late()
+    callbacks = [
+        stock.ModelCheckpoint(tmp_path / "model.weights.h5", save_weights_only=True),
+        stock.BackupAndRestore(tmp_path / "backup"),
+        stock.TensorBoard(tmp_path, write_graph=False),
+        stock.TerminateOnNaN(),
+        stock.EarlyStopping("loss"),
+        kerasloop.callbacks.ForOptimizer("default", stock.ReduceLROnPlateau("loss")),
+        late,
+    ]
+    Tape().fit_custom(
+        np.arange(1000.0)[:, None], batch_size=1, shuffle=False, callbacks=callbacks, verbose=0
+    )
+    assert late.losses == [(step, step) for step in range(1000)]
+    assert len(late.block_ends) < 200
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_step_interval_saves_at_the_same_steps_as_fit(tmp_path, stride):
+    saved = {}
+    for method in ("fit", "fit_custom"):
+        model = Tape(steps_per_execution=stride)
+        path = tmp_path / method / "{epoch}-{batch}.weights.h5"
+        saver = stock.ModelCheckpoint(path, save_weights_only=True, save_freq=7)
+        getattr(model, method)(
+            np.ones((12, 1)), batch_size=1, epochs=3, callbacks=[saver], verbose=0
+        )
+        saved[method] = {}
+        for file in path.parent.iterdir():
+            model.load_weights(file)
+            saved[method][file.name] = int(model.count)
+    assert saved["fit_custom"] == saved["fit"] != {}
+
+
+def test_a_subclass_of_a_stock_callback_keeps_its_own_batch_hook(tmp_path):
+    seen = []
+
+    class Own(stock.ModelCheckpoint):
+        def on_train_batch_end(self, batch, logs=None):
+            seen.append(int(self.model.count))
+
+    saver = Own(tmp_path / "a.weights.h5", save_weights_only=True)
+    Tape().fit_custom(counting(30), callbacks=[saver], verbose=0)
+    assert seen == list(range(1, 31))
+
+
+@pytest.mark.parametrize("engine", ["graph", "xla"])
+def test_terminate_on_nan_stops_at_the_same_step_as_fit(engine, capsys):
+    x, y = regression(400)
+    y[301] = np.nan
+    options = {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
+    plain, model = two_layers(mixed=False), two_layers()
+    plain.fit(x, y, callbacks=[stock.TerminateOnNaN()], **options)
+    model.fit_custom(x, y, callbacks=[stock.TerminateOnNaN()], engine=engine, **options)
+    assert int(model.optimizer.iterations) == int(plain.optimizer.iterations) == 151
+    assert capsys.readouterr().out == "Batch 150: Invalid loss, terminating training\n" * 2
+
+
+def test_the_automatic_mode_knows_sets_outputs_and_updates():
+    inputs = keras.Input((3,))
+    outputs = [layers.Dense(1, "sigmoid", name=name)(inputs) for name in "pq"]
+    model = kerasloop.mix_in(keras.Model(inputs, outputs))
+    model.compile("sgd", ["bce", "bce"], metrics=[[keras.metrics.AUC(name="auc")], ["mae"]])
+    data = X, [Y > 0, Y > 0]
+    wanted = {"val_hard_p_auc": max, "val_hard_q_mae": min, "val_hard_loss": min, "q_loss": min}
+    stoppers = [stock.EarlyStopping(key, patience=9) for key in wanted]
+    logs = model.fit_custom(
+        *data, batch_size=2, epochs=3, validation_data={"hard": data}, callbacks=stoppers, **QUIET
+    ).history
+    for stopper, (key, best) in zip(stoppers, wanted.items(), strict=True):
+        assert min(logs[key]) < max(logs[key])
+        assert (stopper.best, stopper.mode) == (best(logs[key]), "auto")
+
+
+def test_a_missing_monitor_gets_one_warning_that_lists_the_keys():
+    stopper = stock.EarlyStopping("val_typo")
+    with user_warnings() as warned:
+        constant_model().fit_custom(
+            *targets(1), epochs=3, validation_data={"a": targets(1)}, callbacks=[stopper], **QUIET
+        )
+    assert len(warned) == 1
+    assert all(key in warned[0] for key in ("'val_typo'", "'loss'", "'val_a_loss'"))
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_an_epoch_without_validation_overwrites_no_best_file_and_loses_no_column(tmp_path, named):
+    key = "val_rare_loss" if named else "val_loss"
+    data = {"often": targets(1), "rare": scripted(1, 5)} if named else scripted(1, 5)
+    stopper = stock.EarlyStopping(key, patience=2)
+    callbacks = [
+        stock.ModelCheckpoint(tmp_path / "best.keras", key, save_best_only=True),
+        stock.ModelCheckpoint(tmp_path / f"each/{{{key}:.0f}}.keras"),
+        stock.ReduceLROnPlateau(key),
+        stopper,
+        stock.CSVLogger(tmp_path / "log.csv", separator=";"),
+    ]
+    with user_warnings() as warned:
+        constant_model().fit_custom(
+            *targets(1),
+            epochs=4,
+            validation_data=data,
+            validation_freq={"rare": 2} if named else 2,
+            callbacks=callbacks,
+            **QUIET,
+        )
+    assert (warned, saved_steps(tmp_path / "best.keras"), stopper.wait) == ([], 2, 1)
+    assert sorted(path.stem for path in (tmp_path / "each").iterdir()) == ["1", "5"]
+    assert [row[key][:3] for row in rows_of(tmp_path / "log.csv", delimiter=";")] == [
+        "NA",
+        "1.0",
+        "NA",
+        "5.0",
+    ]
+
+
+def test_appending_to_a_log_with_other_columns_keeps_them_apart(tmp_path):
+    logger, model = stock.CSVLogger(tmp_path / "log.csv", append=True), constant_model()
+    for name, target in [("b", 1), ('a,"é"', 2), ("b", 3)]:
+        sets = {name: targets(target)}
+        model.fit_custom(*targets(0), validation_data=sets, callbacks=[logger], **QUIET)
+    rows = rows_of(tmp_path / "log.csv")
+    assert [row["val_b_loss"] for row in rows] == ["1.0", "NA", "9.0"]
+    assert [row['val_a,"é"_loss'] for row in rows] == ["NA", "4.0", "NA"]
+
+
+def test_a_best_only_checkpoint_at_a_step_interval(tmp_path):
+    saver = stock.ModelCheckpoint(tmp_path / "a.keras", "loss", save_best_only=True, save_freq=4)
+    data = targets(3, 1, 9, rows=4)
+    constant_model().fit_custom(*data, batch_size=1, shuffle=False, callbacks=[saver], verbose=0)
+    assert saved_steps(tmp_path / "a.keras") == 8
+
+
+def test_backup_and_restore_with_an_unbuilt_model(tmp_path):
+    def run(*callbacks):
+        keras.utils.set_random_seed(0)
+        model = kerasloop.mix_in(keras.Sequential([layers.Dense(1)]))
+        model.compile("adam", "mse")
+        return model, model.fit_custom(X, Y, epochs=4, shuffle=False, callbacks=callbacks, **QUIET)
+
+    crash = stock.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2))
+    with pytest.raises(ZeroDivisionError):
+        run(stock.BackupAndRestore(tmp_path / "backup"), crash)
+    model, history = run(stock.BackupAndRestore(tmp_path / "backup"))
+    assert history.epoch == [2, 3]
+    assert_close(model, run()[0])
+
+
+def test_tensorboard_gets_every_set_every_rate_and_the_asked_steps(tmp_path):
+    optimizers = {"body": keras.optimizers.SGD(0.5), "head": keras.optimizers.SGD(0.25)}
+    board, calls = stock.TensorBoard(tmp_path, update_freq=5, histogram_freq=1), Calls()
+    options = {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
+    sets = {"a": (X, Y), "b": (X, -Y)}
+    history = two_layers(optimizer=optimizers).fit_custom(
+        X, Y / 9, validation_data=sets, callbacks=[board], **options
+    )
+    training, validation = scalars(tmp_path / "train"), scalars(tmp_path / "validation")
+    for name in sets:
+        assert_close(
+            list(validation[f"epoch_{name}_loss"].values()), history.history[f"val_{name}_loss"]
+        )
+    assert training["epoch_learning_rate_body"] == {0: 0.5, 1: 0.5}
+    assert training["epoch_learning_rate_head"] == {0: 0.25, 1: 0.25}
+    optimizers = {"body": keras.optimizers.SGD(0.5), "head": keras.optimizers.SGD(0.25)}
+    two_layers(optimizer=optimizers).fit_custom(X, Y / 9, callbacks=[calls], **options)
+    losses = [logs["loss"] for _, logs in calls.of("train_batch_end")]
+    assert_close(training["batch_loss"], {step: losses[step - 1] for step in (5, 10, 15, 20)})
+
+
+def test_a_progbar_logger_replaces_the_display(capsys):
+    Tape().fit_custom(counting(), steps_per_epoch=9, callbacks=[stock.ProgbarLogger()], verbose=2)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 1
+    assert lines[0].startswith("9/9 - ")
+
+
+def test_remote_monitor():
+    received = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+            received.append(json.loads(urllib.parse.parse_qs(body)["data"][0]))
+            self.send_response(200)
+            self.end_headers()
+
+    with (
+        http.server.HTTPServer(("127.0.0.1", 0), Handler) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("no_proxy", "127.0.0.1")
+        server.timeout = 60
+        thread = threading.Thread(target=server.handle_request)
+        thread.start()
+        monitor = stock.RemoteMonitor(f"http://127.0.0.1:{server.server_port}")
+        constant_model().fit_custom(
+            *targets(2), validation_data={"a": targets(1)}, callbacks=[monitor], **QUIET
+        )
+        thread.join()
+    assert received == [{"epoch": 0, "loss": 4, "val_loss": 1, "val_a_loss": 1}]
+
+
+def test_orbax_checkpoint(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    script = f"""
+import keras, helpers
+model = helpers.two_layers()
+saver = keras.callbacks.OrbaxCheckpoint({str(tmp_path)!r}, save_freq=4, save_on_background=False)
+model.fit_custom(*helpers.regression(), batch_size=4, callbacks=[saver], verbose=0)
+print(int(keras.models.load_model({str(tmp_path)!r}).optimizer.iterations))
+"""
+    # In a process of its own, since stock.OrbaxCheckpoint leaves threads behind.
+    assert run_python("-c", script).split()[-1] == "4"
+
+
+@pytest.mark.parametrize("verbose", [1, 2])
+def test_tqdms_own_callback_counts_every_step(verbose):
+    output = io.StringIO()
+    bars = TqdmCallback(verbose=verbose, file=output)
+    Tape().fit_custom(counting(), steps_per_epoch=7, epochs=2, callbacks=[bars], verbose=0)
+    assert (bars.epoch_bar.n, bars.batch_bar.n) == (2, 7)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_optuna_prunes_on_a_named_set():
+    def objective(trial):
+        model.fit_custom(
+            *targets(0),
+            epochs=5,
+            validation_data={"a": targets(0), "b": scripted(1, 1, 9, 9, 9)},
+            callbacks=[KerasPruningCallback(trial, "val_b_loss")],
+            **QUIET,
+        )
+        return 0
+
+    model = constant_model()
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=4))
+    study.optimize(objective, n_trials=1)
+    assert study.trials[0].state is optuna.trial.TrialState.PRUNED
+    assert study.trials[0].intermediate_values == {0: 1, 1: 1, 2: 9}

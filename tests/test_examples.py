@@ -1,0 +1,90 @@
+"""Each example, in a small form, really learns."""
+
+import sys
+
+import classic_template
+import digits
+import eager_classifier
+import encoder_decoder
+import keras
+import lstm_with_states
+import numpy as np
+import pytest
+import quickstart
+import tensorflow as tf
+import wgan_gp
+import word2vec
+from matplotlib import pyplot
+from runs import Interrupter
+
+
+def tags_in(folder):
+    events = (tf.compat.v1.train.summary_iterator(str(path)) for path in folder.rglob("events*"))
+    return {value.tag for file in events for event in file for value in event.summary.value}
+
+
+def test_quickstart(tmp_path):
+    accuracy, engine = quickstart.main(tmp_path)
+    assert accuracy >= 0.95
+    assert engine == "xla"
+
+
+def test_the_lstm_learns_what_only_its_carried_states_can_tell():
+    assert lstm_with_states.main(epochs=2).history["error_at_start"][-1] < 0.1  # Guessing gives 1.
+
+
+def test_classic_template(tmp_path):
+    logs = classic_template.main(tmp_path, epochs=4).history
+    assert logs["val_clean_accuracy"][-1] > 0.9
+    assert [len(logs[f"val_{name}_loss"]) for name in ("clean", "faint", "noisy")] == [4, 2, 1]
+    assert pyplot.imread(tmp_path / "history.png").std() > 0
+
+
+def test_the_encoder_and_decoder_learn_and_go_on_from_a_checkpoint(tmp_path, capsys):
+    encoder_decoder.main(tmp_path, epochs=1)
+    model = encoder_decoder.main(tmp_path, epochs=2)
+    assert capsys.readouterr().out.count("Epoch 1/") == 1
+    assert model.history.history["val_accuracy"][-1] > 0.8
+    assert "epoch_accuracy" in tags_in(tmp_path / "logs")
+    inputs, target = encoder_decoder.reversals(8)
+    with_other_padding = np.where(target == encoder_decoder.PAD, 5, target)
+    assert model.test_on_batch(inputs, target) == model.test_on_batch(inputs, with_other_padding)
+    keras.utils.set_random_seed(0)
+    vectors = encoder_decoder.pretrained_vectors()
+    assert np.array_equal(model.get_layer("embedding").embeddings, vectors)
+    trained = encoder_decoder.translator(vectors, train_embedding=True)
+    assert len(trained.trainable_weights) == len(model.trainable_weights) + 1
+
+
+def test_word2vec_finds_the_topics_and_repeats_bit_for_bit(tmp_path):
+    vectors = word2vec.main(tmp_path / "a", steps=3000)
+    distances = np.linalg.norm(vectors[:, None] - vectors, axis=-1) + 1e9 * np.eye(len(vectors))
+    assert np.array_equal(word2vec.TOPIC_OF[distances.argmin(axis=1)], word2vec.TOPIC_OF)
+    assert np.array_equal(word2vec.main(tmp_path / "b", steps=3000), vectors)
+    with pytest.raises(KeyboardInterrupt):
+        word2vec.main(tmp_path / "c", steps=3000, callbacks=[Interrupter(1234)])
+    assert np.array_equal(word2vec.main(tmp_path / "c", steps=3000), vectors)
+    tags = tags_in(tmp_path / "a/logs")
+    assert {"batch_loss", "epoch_loss"} < tags
+    assert any(tag.endswith("embeddings/histogram") for tag in tags)
+    assert (tmp_path / "a/embedding.png").exists()
+
+
+def test_the_eager_classifier_branches_and_reaches_its_breakpoint(monkeypatch):
+    rows = []
+    monkeypatch.setattr(
+        sys, "breakpointhook", lambda: rows.append(len(sys._getframe(1).f_locals["labels"].numpy()))
+    )
+    model = eager_classifier.main(epochs=6, debug=True)
+    assert rows == [48] * 6
+    assert model.history.history["val_accuracy"][-1] > 0.9
+    assert 0 < model.skipped == 6 * 19 - int(model.optimizer.iterations)
+
+
+def test_the_wgan_draws_varied_digits(tmp_path):
+    samples = wgan_gp.main(tmp_path, epochs=2)
+    (images, labels), _, _ = digits.load()
+    distances = np.linalg.norm((samples[:, None] - images).reshape(100, -1, 64), axis=-1)
+    assert distances.min(axis=1).mean() < 1.8  # Uniform noise is over 3 from the nearest digit.
+    assert len(set(labels[distances.argmin(axis=1)])) >= 8
+    assert pyplot.imread(tmp_path / "samples.png").shape[:2] == (500, 500)

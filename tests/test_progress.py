@@ -1,0 +1,104 @@
+"""What the user sees, in a pipe and on the screen of a terminal."""
+
+import fcntl
+import logging
+import os
+import pty
+import re
+import struct
+import sys
+import termios
+import threading
+import time
+
+import pytest
+from helpers import Tape, after_step, constant_model, counting, targets
+
+SETS = {"a": targets(1), "b": targets(2), "c": targets(3)}
+LINE = (
+    r"Epoch \d/3 - 100 steps - \d+\.\ds - loss: 4.0000 - "
+    "val_a_loss: 1.0000 - val_b_loss: 4.0000 - val_c_loss: 9.0000"
+)
+
+
+def train(verbose):
+    data = targets(2, rows=100)
+    constant_model().fit_custom(
+        *data, batch_size=1, epochs=3, validation_data=SETS, verbose=verbose
+    )
+
+
+@pytest.mark.parametrize("verbose", ["auto", 0, 2])
+def test_a_pipe_gets_one_plain_line_an_epoch(capsys, verbose):
+    train(verbose)
+    captured = capsys.readouterr()
+    assert re.fullmatch(f"({LINE}\n){{3}}" if verbose else "", captured.out)
+    assert captured.err == ""
+
+
+def on_terminal(action, columns):
+    """Returns all that was written, and the lines that are left on the screen."""
+    controller, device = pty.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
+    chunks = []
+
+    def read():
+        while not b"".join(chunks).endswith(b"\0"):
+            chunks.append(os.read(controller, 4096))
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    with open(device, "w", encoding="utf-8") as terminal, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        patch.setattr(sys, "stderr", terminal)
+        patch.setenv("COLUMNS", str(columns))
+        try:
+            action()
+        finally:
+            print("\0", end="", file=terminal, flush=True)
+            reader.join()
+        assert sys.stdout is sys.stderr is terminal
+    os.close(controller)
+    written, screen = b"".join(chunks).decode()[:-1], []
+    for line in written.split("\n"):
+        shown = ""
+        for part in line.split("\r"):
+            shown = part + shown[len(part) :]
+        screen.append(shown.rstrip())
+    return written, screen
+
+
+@pytest.mark.parametrize("columns", [40, 120])
+def test_a_terminal_shows_a_bar_that_fits_and_keeps_only_the_lines(columns):
+    written, screen = on_terminal(lambda: train(1), columns)
+    bars = [part for part in re.split("[\r\n]", written) if " left" in part]
+    assert bars
+    assert max(map(len, bars)) <= columns
+    assert columns == 40 or "loss: " in bars[0]
+    assert re.fullmatch(f"({LINE}\n){{3}}", "\n".join(screen).replace("\n - ", " - "))
+    assert max(map(len, screen)) < columns
+    assert " left" not in on_terminal(lambda: train(2), columns)[0]
+
+
+def test_an_unknown_length_shows_a_count_and_messages_are_not_garbled():
+    def talk(batch):
+        time.sleep(0.11)  # Long enough for the bar to be drawn again.
+        if batch == 1:
+            print("half ", end="")
+        elif batch == 2:
+            print("and half")
+        elif batch == 3:
+            logger.warning("logged")
+
+    def action():
+        logger.addHandler(logging.StreamHandler())
+        Tape().fit_custom(counting(5), callbacks=[after_step(talk)], engine="eager")
+
+    logger = logging.Logger("user")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(logging.root.manager.loggerDict, "user", logger)
+        written, screen = on_terminal(action, 80)
+    assert re.search(r"Epoch 1/1 step 3, 00:0\d, .*step.*loss: 2.0000", written)
+    assert screen[:2] == ["half and half", "logged"]
+    assert screen[2].startswith("Epoch 1/1 - 5 steps - ")
+    assert screen[3:] == [""]

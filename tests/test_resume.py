@@ -1,0 +1,415 @@
+"""Stopped runs beside unbroken ones, at zero tolerance."""
+
+import json
+import shutil
+import time
+
+import keras
+import numpy as np
+import pytest
+import runs
+import tensorflow as tf
+from helpers import (
+    ROOT,
+    Calls,
+    Tape,
+    after_step,
+    assert_close,
+    constant_model,
+    counting,
+    numbered,
+    regression,
+    run_python,
+    targets,
+    two_layers,
+    user_warnings,
+)
+from runs import Interrupter
+from test_callbacks import saved_steps, scalars
+
+from kerasloop import Checkpoint, mix_in
+
+X, Y = regression(20)
+QUIET = {"verbose": 0, "engine": "eager"}
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(epoch):
+    def crash(index, logs):
+        if index == epoch:
+            raise Crash
+
+    return keras.callbacks.LambdaCallback(on_epoch_begin=crash)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    with user_warnings() as warned:
+        result = runs.everything(tmp_path_factory.mktemp("unbroken"))
+    assert warned == []
+    rates = result["history"]["learning_rate_head"]
+    assert result["epochs"] == [0, 1, 2, 3]
+    assert rates[-1] < 0.5 * rates[0]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("at", "hook"),
+    [(step, "on_train_batch_end") for step in range(1, 13)]
+    + [
+        (1, "on_test_batch_end"),
+        (5, "on_test_batch_end"),
+        (4, "on_test_begin"),
+        (2, "on_epoch_end"),
+    ],
+)
+def test_a_run_with_everything_on_resumes_from_any_step(unbroken, tmp_path, at, hook):
+    with pytest.raises(KeyboardInterrupt):
+        runs.everything(tmp_path, extra=[Interrupter(at, hook)])
+    calls = Calls()
+    assert runs.everything(tmp_path, extra=[calls]) == unbroken
+    done = {"on_train_batch_end": at, "on_epoch_end": 6}.get(hook, 3 if at == 1 else 6)
+    assert len(calls.of("train_batch_end")) == 12 - done
+
+
+def test_a_finished_run_trains_nothing_and_gives_the_same(unbroken, tmp_path):
+    assert runs.everything(tmp_path, epochs=2)["epochs"] == [0, 1]
+    assert runs.everything(tmp_path) == unbroken
+    calls = Calls()
+    assert runs.everything(tmp_path, extra=[calls], epochs=99) == unbroken
+    assert [name for name, _, _ in calls.calls] == ["train_begin", "train_end"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "labels"),
+    [
+        (5, "arrays.xla pipeline.graph global-generator.graph stateful.graph grain.xla"),
+        (11, "arrays.graph pipeline.xla generator.xla pydataset.graph grain.graph varying.auto"),
+        (8, "generator.graph pydataset.xla stateful.xla gan.xla"),
+        (19, "global-generator.xla recurrent.xla recurrent.graph gan.graph"),
+    ],
+)
+def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
+    labels, expected = labels.split(), {}
+    for label in labels:
+        # The unbroken run leaves what a crash at `stop` would, which saves tracing it all again.
+        def copy(label=label):
+            shutil.copytree(tmp_path / "unbroken" / label, tmp_path / label)
+
+        checkpoint = Checkpoint(tmp_path / "unbroken" / label, every_steps=stop)
+        expected[label] = runs.run(*label.split("."), checkpoint, [runs.Before(stop + 1, copy)])
+    run_python(runs.__file__, tmp_path, 0, *labels)
+    for label in labels:
+        result = json.loads((tmp_path / f"{label}.json").read_text())
+        assert result.pop("steps") == 24 - stop
+        assert result == expected[label], label
+
+
+def test_a_run_that_is_stopped_several_times(tmp_path):
+    labels = ["arrays.xla", "global-generator.graph"]
+    for label in labels:
+        with pytest.raises(KeyboardInterrupt):
+            runs.run(*label.split("."), tmp_path / label, [Interrupter(5)])
+    run_python(runs.__file__, tmp_path, 11, *labels)  # Stops at the last step of an epoch.
+    for label in labels:
+        assert runs.run(*label.split("."), tmp_path / label) == runs.run(*label.split("."), None)
+    assert not list(tmp_path.glob("*.json"))
+
+
+def test_a_crash_goes_back_to_the_last_interval(tmp_path):
+    def train(model, *callbacks):
+        options = {"checkpoint": Checkpoint(tmp_path, every_steps=2), "callbacks": callbacks}
+        model.fit_custom(X, Y, 2, **options, **QUIET)
+        return model
+
+    crash = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda b, logs: 1 / (b - 6))
+    with pytest.raises(ZeroDivisionError):
+        train(two_layers(optimizer="adam"), crash)
+    calls = Calls()
+    model = train(two_layers(optimizer="adam", seed=5), calls)
+    assert [name for name, _, _ in calls.calls[:2]] == ["train_begin", "epoch_begin"]
+    assert [index for index, _ in calls.of("train_batch_end")] == [6, 7, 8, 9]
+    straight = two_layers(optimizer="adam")
+    straight.fit_custom(X, Y, 2, **QUIET)
+    assert int(model.optimizer.iterations) == 10
+    assert_close(model, straight, tolerance=0)
+
+
+def losses_by_epoch(*losses):
+    return {"validation_data": (targets(loss**0.5) for loss in losses), "validation_steps": 1}
+
+
+def test_the_best_file_survives_a_crash(tmp_path):
+    def train(*callbacks):
+        best = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
+        options = {"epochs": 3, "callbacks": [best, *callbacks], "checkpoint": tmp_path}
+        return constant_model().fit_custom(
+            *targets(0), **losses_by_epoch(1, 5, 4), **options, **QUIET
+        )
+
+    with pytest.raises(Crash):
+        train(crash_at(2))
+    assert_close(train().history["val_loss"], [1, 5, 4])
+    assert saved_steps(tmp_path / "best.keras") == 1
+
+
+def test_patience_and_the_best_weights_survive_a_crash(tmp_path):
+    def train(*callbacks):
+        stopper = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+        options = {"epochs": 9, "callbacks": [stopper, *callbacks], "checkpoint": tmp_path}
+        sets = {"validation_data": map(numbered, [1] + [2] * 8), "validation_steps": 1}
+        model = Tape()
+        return model, model.fit_custom(counting(), steps_per_epoch=1, **sets, **options, **QUIET)
+
+    with pytest.raises(Crash):
+        train(crash_at(3))
+    model, history = train()
+    assert (history.epoch, model.trained()) == ([0, 1, 2, 3], [0])
+
+
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_closing_changes_come_after_the_save(tmp_path, on_epoch):
+    def train(folder, epochs, *callbacks):
+        model = two_layers(optimizer=keras.optimizers.SGD(0.1, use_ema=True))
+        callbacks = [keras.callbacks.SwapEMAWeights(on_epoch), *callbacks]
+        history = model.fit_custom(
+            X, Y, 8, epochs, callbacks=callbacks, validation_data=(X, Y), checkpoint=folder, **QUIET
+        )
+        return runs.outcome(model, history)
+
+    assert train(tmp_path, 1) == train(tmp_path, 1) == train(None, 1)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, 3, Interrupter(2, "on_test_batch_end"))
+    assert train(tmp_path, 3) == train(None, 3)
+
+
+def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
+    class Counter(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.state = {"steps": 0, "tests": 0, "epochs": ()}
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.state["epochs"] += (epoch,)
+
+        def on_train_batch_end(self, batch, logs=None):
+            self.state["steps"] += 1
+
+        def on_test_begin(self, logs=None):
+            self.state["tests"] += 1
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    def train(*callbacks):
+        path, counter = tmp_path / "by-step/{epoch}-{batch}.weights.h5", Counter()
+        saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=4)
+        board = keras.callbacks.TensorBoard(tmp_path, update_freq=4, write_graph=False)
+        options = {"validation_data": X, "checkpoint": tmp_path, "initial_epoch": 1, "epochs": 3}
+        callbacks = [saver, board, counter, *callbacks]
+        try:
+            Tape().fit_custom(
+                counting(), steps_per_epoch=5, callbacks=callbacks, **options, **QUIET
+            )
+        except KeyboardInterrupt:
+            board.on_train_end()
+        return counter.state
+
+    train(Interrupter(3))
+    train(Interrupter(1, "on_test_batch_end"))
+    assert train() == {"steps": 10, "tests": 2, "epochs": (1, 2)}
+    names = sorted(path.name for path in (tmp_path / "by-step").iterdir())
+    assert names == ["2-4.weights.h5", "3-3.weights.h5"]
+    assert scalars(tmp_path / "train")["batch_loss"] == {4: 3, 8: 7}
+
+
+def test_max_steps_counts_the_steps_before_a_resume(tmp_path, capsys):
+    for budget, epochs in [(6, [4, 6]), (6, [4, 6]), (11, [4, 6, 10, 11])]:
+        model = Tape()
+        history = model.fit_custom(
+            counting(), steps_per_epoch=4, max_steps=budget, checkpoint=tmp_path
+        )
+        assert (model.trained(), history.history["steps"]) == (list(range(budget)), epochs)
+    output = capsys.readouterr().out
+    assert output.count("The checkpointed run is finished") == 1
+    assert "Reading 6 batches of the training data again" in output
+
+
+@pytest.mark.parametrize("same_iterator", [False, True])
+def test_max_time_pauses_without_closing_the_epoch(tmp_path, same_iterator):
+    model, batches, calls = Tape(), counting(), 0
+    options = {"steps_per_epoch": 5, "epochs": 2, "max_time": 1e-9, "checkpoint": tmp_path}
+    with user_warnings() as warned:
+        while int(model.count) < 10:
+            model, batches = (model, batches) if same_iterator else (Tape(), counting())
+            history = model.fit_custom(batches, **options, **QUIET)
+            calls += 1
+    assert (calls, model.trained(), warned) == (10, list(range(10)), [])
+    assert history.history["steps"] == [5, 10]
+
+
+def test_every_seconds(tmp_path):
+    slow = after_step(lambda batch: time.sleep(0.02) or 1 / (batch - 5))
+    options = {
+        "steps_per_epoch": 9,
+        "checkpoint": Checkpoint(tmp_path, every_seconds=0.01),
+        **QUIET,
+    }
+    with pytest.raises(ZeroDivisionError):
+        Tape().fit_custom(counting(), callbacks=[slow], **options)
+    calls = Calls()
+    Tape().fit_custom(counting(), callbacks=[calls], **options)
+    assert calls.of("train_batch_end")[0][0] == 5
+
+
+class SlowTape(Tape):
+    """Its steps take so long that the next batches are always read meanwhile."""
+
+    def train_step(self, data):
+        tf.py_function(lambda: time.sleep(0.01), [], [])
+        return super().train_step(data)
+
+
+def test_a_source_with_state_is_saved_at_the_last_trained_batch_and_not_replayed(tmp_path):
+    options = {"steps_per_epoch": 30, "checkpoint": tmp_path, "verbose": 0}
+    first, second = runs.Stateful(), runs.Stateful()
+    with pytest.raises(KeyboardInterrupt):
+        SlowTape().fit_custom(first, callbacks=[Interrupter(20)], **options)
+    SlowTape().fit_custom(second, **options)
+    assert first.drawn > 20
+    assert (second.position, second.drawn) == (30, 11)  # One batch shows the step its shapes.
+
+
+@pytest.mark.parametrize("engine", ["auto", "eager"])
+def test_a_stateful_random_op_gets_one_warning_and_a_seed_generator_none(tmp_path, engine):
+    class Random(Tape):
+        def train_step(self, data):
+            return super().train_step(data) | {"noise": tf.random.normal(())}
+
+    options = {"epochs": 2, "engine": engine, "verbose": 0}
+    seeded = runs.network()
+    seeded.compile("sgd", "mse")
+    with user_warnings() as warned:
+        Random().fit_custom(X, checkpoint=tmp_path / "a", **options)
+        seeded.fit_custom(X, Y, checkpoint=tmp_path / "b", **options)
+    assert len(warned) == 1
+    assert "RandomStandardNormal" in warned[0]
+    assert "SeedGenerator" in warned[0]
+
+
+def test_other_batches_or_another_engine_get_one_warning(tmp_path):
+    options = {"steps_per_epoch": 2, "verbose": 0}
+    with user_warnings() as warned:
+        for epochs in (1, 2):
+            unseeded = runs.noisy_batches(np.random.default_rng().normal)
+            Tape().fit_custom(unseeded, epochs=epochs, checkpoint=tmp_path / "b", **options)
+    assert len(warned) == 1
+    assert "the training data did not give the same batches" in warned[0]
+    with pytest.warns(UserWarning, match="began on the xla engine"):
+        unseeded = runs.Stateful()
+        for epochs, engine in [(1, "xla"), (2, "eager")]:
+            Tape().fit_custom(
+                unseeded, epochs=epochs, checkpoint=tmp_path / "c", engine=engine, **options
+            )
+
+
+def test_a_source_whose_state_is_not_enough_gets_a_warning(tmp_path):
+    class Forgetful(runs.Stateful):
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    options = {"steps_per_epoch": 9, "checkpoint": tmp_path, "verbose": 0}
+    with pytest.raises(KeyboardInterrupt):
+        SlowTape().fit_custom(Forgetful(), callbacks=[Interrupter(2)], **options)
+    with pytest.warns(UserWarning, match="did not go on with the same batch"):
+        SlowTape().fit_custom(Forgetful(), **options)
+
+
+def test_tensorflow_variables_and_generators_on_the_model_are_saved(tmp_path):
+    class Plain(Tape):
+        def __init__(self):
+            super().__init__()
+            self.total, self.rng = tf.Variable(0.0), tf.random.Generator.from_seed(1)
+
+        def train_step(self, data):
+            return {"total": self.total.assign_add(self.rng.normal(())) + 0}
+
+    Plain().fit_custom(X, epochs=2, checkpoint=tmp_path, **QUIET)
+    resumed = Plain().fit_custom(X, epochs=4, checkpoint=tmp_path, **QUIET)
+    assert resumed.history == Plain().fit_custom(X, epochs=4, **QUIET).history
+
+
+def with_state_outside_the_model(epochs, folder, engine):
+    model, seed, count = two_layers(), keras.random.SeedGenerator(1), tf.Variable(0.0)
+    unchanged = tf.Variable(np.ones(100_000, "float32"))
+    alike = [tf.Variable(0) for _ in range(6)]
+
+    def loss(y, y_pred):
+        tf.cond(y[0, 0] > 0, lambda: count.assign_add(unchanged[0]), lambda: count + 0)
+        for amount, variable in enumerate(alike):
+            variable.assign_add(amount)
+        return (y_pred - count * keras.random.normal((), seed=seed)) ** 2
+
+    model.compile("sgd", loss)
+    history = model.fit_custom(X, Y, 5, epochs, 0, checkpoint=folder, engine=engine)
+    return runs.outcome(model, history), float(count), list(map(int, alike))
+
+
+@pytest.mark.parametrize("engine", ["graph", "xla"])
+def test_what_the_step_changes_outside_the_model_is_saved(tmp_path, engine):
+    with_state_outside_the_model(2, tmp_path, engine)
+    resumed = with_state_outside_the_model(3, tmp_path, engine)
+    assert resumed == with_state_outside_the_model(3, None, engine)
+    assert max(path.stat().st_size for path in tmp_path.glob("*/state.bin")) < 100_000
+
+
+def test_the_eager_engine_warns_that_it_cannot_save_that(tmp_path):
+    with user_warnings() as warned:
+        with_state_outside_the_model(2, tmp_path, "eager")
+    assert len(warned) == 1
+    assert "that the model does not hold" in warned[0]
+
+
+class Rounding(keras.layers.Dense):
+    def save_own_variables(self, store):
+        store["0"], store["1"] = self.kernel.numpy().astype("float16"), self.bias
+
+
+class SavingOnlyTheHead(keras.Sequential):
+    def save_weights(self, filepath):
+        keras.saving.save_weights(keras.Sequential(self.layers[-1:]), filepath)
+
+    def load_weights(self, filepath):
+        keras.saving.load_weights(keras.Sequential(self.layers[-1:]), filepath)
+
+
+@pytest.mark.parametrize("cause", ["lora", "layer", "model"])
+def test_weights_that_their_owner_saves_in_its_own_way_resume_exactly(tmp_path, cause):
+    def train(epochs, folder):
+        keras.utils.set_random_seed(0)
+        body = (Rounding if cause == "layer" else keras.layers.Dense)(4)
+        kind = SavingOnlyTheHead if cause == "model" else keras.Sequential
+        model = mix_in(kind([keras.Input((3,)), body, keras.layers.Dense(1)]))
+        if cause == "lora":
+            body.enable_lora(2)
+        model.compile("adam", "mse")
+        history = model.fit_custom(X, Y, 10, epochs, checkpoint=folder, **QUIET)
+        return runs.outcome(model, history)
+
+    train(1, tmp_path)
+    assert train(2, tmp_path) == train(2, None)
+
+
+def test_the_checkpoint_of_format_1_resumes(tmp_path):
+    """Made by `runs.everything(folder, extra=[Interrupter(8)])`. Never make it again."""
+    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
+    expected, calls = json.loads((tmp_path / "expected.json").read_text()), Calls()
+    result = runs.everything(tmp_path, extra=[calls])
+    assert len(calls.of("train_batch_end")) == 4
+    assert result.pop("log").splitlines()[:3] == expected.pop("log").splitlines()[:3]
+    assert_close(result, expected, tolerance=1e-4)  # Another processor rounds differently.
