@@ -1,6 +1,8 @@
 """Ctrl-C, SIGTERM and SIGKILL."""
 
+import asyncio
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -68,6 +70,68 @@ def test_a_signal_breaks_into_a_source_that_begins_to_hang_only_later(tmp_path):
         model.fit_custom(hanging(), callbacks=[Before(2, signal_and_dawdle)], **options)
     assert (model.trained(), woke) == ([0], [])
     assert len(list(tmp_path.glob("kerasloop-0*"))) == 1
+
+
+def test_a_signal_that_does_not_wake_the_main_thread_still_breaks_into_a_source(tmp_path):
+    def hanging():
+        yield from counting(1)
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        time.sleep(20)
+        woke.append(True)
+
+    model, woke = Tape(), []
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(hanging(), checkpoint=tmp_path, max_block_steps=1, **QUIET)
+    assert (model.trained(), woke) == ([0], [])
+    assert len(list(tmp_path.glob("kerasloop-0*"))) == 1
+
+
+def test_a_source_that_dies_of_the_same_signal_loses_no_step(tmp_path):
+    def dying():
+        yield from counting(2)
+        time.sleep(0.2)
+        signal.raise_signal(signal.SIGINT)
+        raise BrokenPipeError
+
+    model = Tape()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(dying(), checkpoint=tmp_path, max_block_steps=1, **QUIET)
+    saved = Tape()
+    saved.load_weights(next(tmp_path.glob("kerasloop-0*/model.weights.h5")))
+    assert saved.trained() == model.trained() == [0, 1]
+
+
+def test_a_source_can_terminate_a_process_that_it_forked_and_training_goes_on(tmp_path):
+    forking = multiprocessing.get_context("fork")
+    ready = forking.Event()
+    helper = forking.Process(target=lambda: (ready.set(), time.sleep(20)), daemon=True)
+
+    def batches():
+        helper.start()
+        ready.wait()
+        helper.terminate()
+        helper.join(10)
+        helper.kill()
+        time.sleep(1.5)  # Long enough to be broken into, were the signal taken for the run's own.
+        yield from counting(3)
+
+    model = Tape()
+    model.fit_custom(batches(), checkpoint=tmp_path, **QUIET)
+    assert (helper.exitcode, model.trained()) == (-signal.SIGTERM, [0, 1, 2])
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_an_event_loop_hears_once_of_each_signal_during_a_run_and_after(tmp_path, number):
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(number, heard.append, number)
+        sender = Interrupter(2, number=number)
+        Tape().fit_custom(counting(3), callbacks=[sender], checkpoint=tmp_path, **QUIET)
+        signal.raise_signal(number)
+        await asyncio.sleep(0.1)
+
+    heard = []
+    asyncio.run(main())
+    assert heard == [number, number]
 
 
 def test_ctrl_c_without_a_checkpoint_keeps_the_history_and_skips_on_train_end():
