@@ -1,6 +1,7 @@
 """Holding Ctrl-C and SIGTERM back until the loop is between steps."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -20,7 +21,8 @@ def _put_back_in_child() -> None:
         _replaced.popitem()[1]()
 
 
-if sys.platform != "win32":
+@functools.cache  # Such a hook cannot be removed, so it is added once.
+def _look_after_forks() -> None:
     os.register_at_fork(after_in_child=_put_back_in_child)
 
 
@@ -48,6 +50,7 @@ class Signals:
             for number in self._held:
                 self._handle(number, self._hold)
             if sys.platform != "win32":
+                _look_after_forks()
                 self._start_watching()
         return self
 
