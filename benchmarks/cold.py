@@ -3,8 +3,8 @@
 import keras
 import models
 import numpy as np
-from measuring import Ratio, check_same_work, row, table, timed
-from rows import ROWS, Trainer
+from measuring import Ratio, row, table, timed
+from rows import ROWS, Trainer, check_sides
 
 import kerasloop
 
@@ -27,7 +27,7 @@ def measure(names: list[str], rounds: int, steps: int | None = None) -> None:
             sides = {side: ROWS[name].trainer(side, steps) for side in SIDES}
             for side, trainer in sides.items():
                 seconds[side].append(timed(trainer))
-        check_same_work(name, [s.steps for s in sides.values()], [s.loss for s in sides.values()])
+        check_sides(name, sides)
         row(
             name,
             sides["fit"].steps,
@@ -63,7 +63,7 @@ def measure_lengths(rounds: int) -> None:
         for state in ("cold", "warm"):
             for side in SIDES:
                 seconds.setdefault((state, side), []).append(timed(sides[side]))
-    check_same_work("lengths", [s.steps for s in sides.values()], [s.loss for s in sides.values()])
+    check_sides("lengths", sides)
     table("50 sequence lengths", "traces", "cold", "warm")
     ratios = [Ratio.of(*(seconds[state, side] for side in SIDES)) for state in ("cold", "warm")]
     row("GRU 32, 200 steps", traces.count(type(sides["fit_custom"].model)), *ratios)

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 from measuring import Ratio, check_same_work, in_turns, row, table
-from rows import ROWS
+from rows import ROWS, check_sides
 
 import kerasloop
 
@@ -55,9 +55,7 @@ def measure_callbacks(rounds: int) -> None:
         calls = {f"{side} bare": trainer for side, trainer in sides.items()}
         calls |= {side: lambda side=side: equipped(side, pathlib.Path(directory)) for side in sides}
         seconds = in_turns(calls, rounds)
-    check_same_work(
-        "callbacks", [s.steps for s in sides.values()], [s.loss for s in sides.values()]
-    )
+    check_sides("callbacks", sides)
     table("tabular", "`fit_custom`")
     row("bare", Ratio.of(seconds["fit bare"], seconds["fit_custom bare"]))
     row("live bar, two sets, four callbacks", Ratio.of(seconds["fit"], seconds["fit_custom"]))

@@ -10,6 +10,7 @@ import keras
 import models
 import numpy as np
 import tensorflow as tf
+from measuring import check_same_work
 
 Feeding = Callable[[np.ndarray, np.ndarray, int], dict[str, Any]]
 
@@ -79,6 +80,10 @@ class Trainer:
     @property
     def loss(self) -> float:
         return self.model.history.history["loss"][-1]
+
+
+def check_sides(name: str, sides: dict[str, Trainer]) -> None:
+    check_same_work(name, [s.steps for s in sides.values()], [s.loss for s in sides.values()])
 
 
 ROWS = {

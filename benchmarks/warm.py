@@ -4,8 +4,8 @@ import pathlib
 
 import numpy as np
 from matplotlib import pyplot, ticker
-from measuring import Ratio, check_same_work, in_turns, row, table
-from rows import ROWS
+from measuring import Ratio, in_turns, row, table
+from rows import ROWS, check_sides
 
 
 def measure(names: list[str], rounds: int, chart: pathlib.Path) -> None:
@@ -14,7 +14,7 @@ def measure(names: list[str], rounds: int, chart: pathlib.Path) -> None:
     for name in names:
         sides = {side: ROWS[name].trainer(side) for side in ("fit", "tuned", "fit_custom")}
         seconds = in_turns(sides, rounds)
-        check_same_work(name, [s.steps for s in sides.values()], [s.loss for s in sides.values()])
+        check_sides(name, sides)
         ratios[name] = [Ratio.of(seconds["fit"], seconds[side]) for side in ("tuned", "fit_custom")]
         step_ms = 1000 * np.median(seconds["fit"]) * (rounds + 1) / sides["fit"].steps
         engine, target = sides["fit_custom"].model.history.engine, ROWS[name].target
