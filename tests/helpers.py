@@ -6,6 +6,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import time
 import warnings
 
 import keras
@@ -19,6 +20,7 @@ gc.freeze()  # Tracing makes much garbage, and each collection would walk all of
 
 ROOT = pathlib.Path(__file__).parent.parent
 ENGINES = ["eager", "graph", "xla"]
+QUIET = {"verbose": 0, "engine": "eager"}
 
 
 def regression(rows=24, seed=0):
@@ -94,6 +96,14 @@ class Tape(kerasloop.CustomFitModel, keras.Model):
         return self
 
 
+class SlowTape(Tape):
+    """Its steps take so long that the next batches are always read meanwhile."""
+
+    def train_step(self, data):
+        tf.py_function(lambda: time.sleep(0.01), [], [])
+        return super().train_step(data)
+
+
 def epoch_lengths(history):
     return np.diff([0, *history.history.get("steps", [])]).astype(int).tolist()
 
@@ -163,8 +173,8 @@ def child_environment(**variables):
     return {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **variables}
 
 
-def run_python(*arguments, cwd=None, **variables):
-    command = [sys.executable, *map(str, arguments)]
+def run_python(*arguments, cwd=None, prefix=(), **variables):
+    command = [*prefix, sys.executable, *map(str, arguments)]
     done = subprocess.run(
         command, env=child_environment(**variables), cwd=cwd, capture_output=True, text=True
     )

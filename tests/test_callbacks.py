@@ -13,7 +13,9 @@ import optuna
 import pytest
 import tensorflow as tf
 from helpers import (
+    QUIET,
     Calls,
+    SlowTape,
     Tape,
     after_step,
     assert_close,
@@ -34,7 +36,6 @@ from tqdm.keras import TqdmCallback
 import kerasloop
 
 X, Y = regression()
-QUIET = {"verbose": 0, "engine": "eager"}
 
 
 def scripted(*losses):
@@ -165,6 +166,13 @@ def test_async_safe_hooks_get_every_step_and_idle_stock_hooks_cut_no_block(tmp_p
     )
     assert late.losses == [(step, step) for step in range(1000)]
     assert len(late.block_ends) < 200
+
+
+def test_slow_steps_make_short_blocks():
+    """A busy machine only makes them shorter."""
+    late = Late()
+    SlowTape().fit_custom(np.ones((120, 1)), batch_size=1, callbacks=[late], verbose=0)
+    assert max(np.diff([0, *sorted(late.block_ends)])) <= 20  # Each step sleeps for 10 ms.
 
 
 @pytest.mark.parametrize("stride", [1, 3])

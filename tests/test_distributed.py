@@ -10,7 +10,7 @@ import keras
 import pytest
 import replicated
 import tensorflow as tf
-from helpers import ROOT, assert_close, child_environment, run_python, two_layers
+from helpers import ROOT, assert_close, run_python, two_layers
 
 NAMES = [case.__name__ for case in replicated.CASES]
 SECONDS = 240
@@ -45,11 +45,7 @@ def isolation():
 
 
 def run_isolated(*arguments, cwd):
-    command = [*isolation(), sys.executable, *map(str, arguments)]
-    environment = child_environment(no_proxy="127.0.0.1")
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+    return run_python(*arguments, cwd=cwd, prefix=isolation(), no_proxy="127.0.0.1")
 
 
 def two_workers(folder, task):

@@ -10,8 +10,10 @@ import pytest
 import runs
 import tensorflow as tf
 from helpers import (
+    QUIET,
     ROOT,
     Calls,
+    SlowTape,
     Tape,
     after_step,
     assert_close,
@@ -30,7 +32,6 @@ from test_callbacks import saved_steps, scalars
 from kerasloop import Checkpoint, mix_in
 
 X, Y = regression(20)
-QUIET = {"verbose": 0, "engine": "eager"}
 
 
 class Crash(Exception):
@@ -265,14 +266,6 @@ def test_every_seconds(tmp_path):
     calls = Calls()
     Tape().fit_custom(counting(), callbacks=[calls], **options)
     assert calls.of("train_batch_end")[0][0] == 5
-
-
-class SlowTape(Tape):
-    """Its steps take so long that the next batches are always read meanwhile."""
-
-    def train_step(self, data):
-        tf.py_function(lambda: time.sleep(0.01), [], [])
-        return super().train_step(data)
 
 
 def test_a_source_with_state_is_saved_at_the_last_trained_batch_and_not_replayed(tmp_path):

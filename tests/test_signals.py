@@ -12,10 +12,8 @@ import time
 
 import kills
 import pytest
-from helpers import Calls, Tape, after_step, child_environment, counting
+from helpers import QUIET, Calls, Tape, after_step, child_environment, counting
 from runs import Before, Interrupter
-
-QUIET = {"verbose": 0, "engine": "eager"}
 
 CHILD = """
 import sys, time, helpers, keras
@@ -142,6 +140,19 @@ def test_ctrl_c_without_a_checkpoint_keeps_the_history_and_skips_on_train_end():
             counting(), steps_per_epoch=4, epochs=9, callbacks=[Interrupter(6), calls], verbose=0
         )
     assert (model.history.epoch, int(model.count), calls.of("train_end")) == ([0], 6, [])
+    assert signal.getsignal(signal.SIGINT) is before
+
+
+def test_a_second_ctrl_c_does_not_wait_and_saves_nothing(tmp_path):
+    def twice(batch):
+        for count in (1, 2):
+            signal.raise_signal(signal.SIGINT)
+            survived.append(count)
+
+    survived, before = [], signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        Tape().fit_custom(counting(3), callbacks=[after_step(twice)], checkpoint=tmp_path, **QUIET)
+    assert (survived, list(tmp_path.glob("kerasloop-0*"))) == ([1], [])
     assert signal.getsignal(signal.SIGINT) is before
 
 

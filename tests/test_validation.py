@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import (
+    QUIET,
     Calls,
     after_step,
     assert_close,
@@ -23,7 +24,6 @@ import kerasloop
 from kerasloop.callbacks import ResetStates
 
 X, Y = regression()
-QUIET = {"verbose": 0, "engine": "eager"}
 
 
 def one_each(*numbers):
