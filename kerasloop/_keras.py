@@ -1,40 +1,80 @@
-"""Every private name of Keras and TensorFlow that kerasloop relies on."""
+"""Every private name of Keras and TensorFlow that kerasloop relies on.
+
+None is looked up at import, so that saved models still load after a name has gone.
+"""
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.backend.common.masking import get_keras_mask as mask_of
-from keras.src.callbacks.monitor_callback import MonitorCallback
-from keras.src.layers.layer import CallSpec
-from keras.src.random.seed_generator import global_seed_generator
-from keras.src.trainers.data_adapters.array_slicing import convert_to_sliceable as sliceable
-from keras.src.utils.file_utils import File as open_file
-from keras.src.utils.io_utils import print_msg
-from keras.src.utils.python_utils import is_default, pythonify_logs
-from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import context
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry
-from tensorflow.python.framework.ops import get_gradient_function
-from tensorflow.python.ops.control_flow_ops import XLAControlFlowContext
-from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
-__all__ = [
-    "MonitorCallback",
-    "global_seed_generator",
-    "is_default",
-    "mask_of",
-    "open_file",
-    "print_msg",
-    "pythonify_logs",
-    "sliceable",
-]
+TESTED_VERSIONS = "Keras 3.15 to 3.16 and TensorFlow 2.18 to 2.22"
+
+
+class PrivateNameError(RuntimeError):
+    """The installed Keras or TensorFlow lacks a private name."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"kerasloop needs `{name}`, which it cannot find with Keras {keras.__version__} and "
+            f"TensorFlow {tf.__version__}. It is tested with {TESTED_VERSIONS}. Install one of "
+            "those, or a newer kerasloop."
+        )
+
+
+class _Private:
+    """A class or a function, found at its first use."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        _REQUIRED.append(self)
+
+    @functools.cached_property
+    def target(self) -> Any:
+        try:
+            return pkgutil.resolve_name(self._path)
+        except (ImportError, AttributeError):
+            raise PrivateNameError(self._path.replace(":", ".")) from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+
+_REQUIRED: list[_Private] = []
+
+
+def check_names() -> None:
+    """Raises now, and not in the middle of a run, if a class or a function has gone."""
+    for private in _REQUIRED:
+        _ = private.target
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """Returns an attribute that Keras or TensorFlow does not promise."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise PrivateNameError(f"{type(owner).__name__}.{name}") from None
+
+
+is_default = _Private("keras.src.utils.python_utils:is_default")
+global_seed_generator = _Private("keras.src.random.seed_generator:global_seed_generator")
+mask_of = _Private("keras.src.backend.common.masking:get_keras_mask")
+open_file = _Private("keras.src.utils.file_utils:File")
+print_msg = _Private("keras.src.utils.io_utils:print_msg")
+pythonify_logs = _Private("keras.src.utils.python_utils:pythonify_logs")
+sliceable = _Private("keras.src.trainers.data_adapters.array_slicing:convert_to_sliceable")
+supports_xla = _Private("keras.src.trainers.trainer:model_supports_jit")
 
 # Models
+
+_CallSpec = _Private("keras.src.layers.layer:CallSpec")
+_Private("keras:Model._get_metrics_result_or_logs")
+_Private("keras:Model._symbolic_build")
 
 
 class TrainerHooks:
@@ -65,95 +105,114 @@ def build_with_loss_and_metrics(model: keras.Model, batch: Any) -> None:
 
 
 def build_as_a_call_would(model: keras.Model, x: Any) -> None:
-    model._maybe_build(CallSpec(model._call_signature, model._call_context_args, (x,), {}))
+    signature = attribute(model, "_call_signature"), attribute(model, "_call_context_args")
+    attribute(model, "_maybe_build")(_CallSpec(*signature, (x,), {}))
 
 
 def sublayers(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
-    return layer._flatten_layers(include_self=False, recursive=recursive)
+    return attribute(layer, "_flatten_layers")(include_self=False, recursive=recursive)
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Returns the layer's weights without those of its sublayers."""
-    return layer._trainable_variables + layer._non_trainable_variables
+    return attribute(layer, "_trainable_variables") + never_trained_weights(layer)
 
 
 def never_trained_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Returns the layer's own weights that are state, such as moving means, not merely frozen."""
-    return layer._non_trainable_variables
+    return attribute(layer, "_non_trainable_variables")
 
 
 def forward(model: keras.Model, x: Any, training: bool) -> Any:
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+    return model(x, training=training) if attribute(model, "_call_has_training_arg") else model(x)
 
 
 def compiled_loss(
     model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool
 ) -> tf.Tensor:
-    return model._compute_loss(x, y, y_pred, sample_weight, training=training)
+    return attribute(model, "_compute_loss")(x, y, y_pred, sample_weight, training=training)
 
 
 def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
-    return model._loss_tracker
+    return attribute(model, "_loss_tracker")
 
 
 def compiled_metrics(model: keras.Model) -> keras.Metric | None:
-    return model._compile_metrics
+    return attribute(model, "_compile_metrics")
+
+
+def metrics_as_given(model: keras.Model) -> list[Any]:
+    """Returns the names, functions and objects that `compile` received as metrics."""
+    if (compiled := compiled_metrics(model)) is None:
+        return []
+    given = [attribute(compiled, name) for name in ("_user_metrics", "_user_weighted_metrics")]
+    return keras.tree.flatten(given)
 
 
 def loss_reductions(model: keras.Model) -> set[str]:
     """Returns the reductions of the compiled losses, which must be built."""
-    if model._compile_loss is None:
+    if (compiled := attribute(model, "_compile_loss")) is None:
         return set()
-    return {entry.loss.reduction for entry in model._compile_loss._flat_losses}
+    return {entry.loss.reduction for entry in attribute(compiled, "_flat_losses")}
+
+
+def automatic_jit_compile(model: keras.Model) -> bool:
+    """Returns what `compile(jit_compile="auto")` would choose."""
+    return attribute(model, "_resolve_auto_jit_compile")()
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     """Returns the strategy in whose scope the model was made."""
-    return model._distribute_strategy
+    return attribute(model, "_distribute_strategy")
 
 
 def scope_of(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """Returns the scope in which the model's variables must be made."""
-    strategy = strategy_of(model)
-    if strategy is None or tf.distribute.has_strategy():
+    if tf.distribute.has_strategy() or model.distribute_strategy is tf.distribute.get_strategy():
         return contextlib.nullcontext()
-    return strategy.scope()
+    return model.distribute_strategy.scope()
 
 
-def restored_epoch(model: keras.Model) -> int | None:
-    """Returns the epoch from which `BackupAndRestore` wants to go on."""
-    return model._initial_epoch
+def take_restored_epoch(model: keras.Model) -> int | None:
+    """Returns and forgets the epoch from which `BackupAndRestore` wants to go on."""
+    epoch = attribute(model, "_initial_epoch")
+    vars(model)["_initial_epoch"] = None
+    return epoch
 
 
 def metric_direction(metric: keras.Metric) -> str | None:
+    """Most metrics have none. Keras then decides, or refuses to."""
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return list(optimizer._trainable_variables)
+    return list(attribute(optimizer, "_trainable_variables"))
 
 
 # Keras's global seed generator, which it makes at first use, one for each thread
 
 _GLOBAL_SEED = "global_seed_generator"
+_get_global = _Private("keras.src.backend.common.global_state:get_global_attribute")
+_set_global = _Private("keras.src.backend.common.global_state:set_global_attribute")
 
 
 def existing_global_seed_generator() -> keras.random.SeedGenerator | None:
-    return global_state.get_global_attribute(_GLOBAL_SEED)
+    return _get_global(_GLOBAL_SEED)
 
 
 def swap_global_seed_generator(generator: Any) -> keras.random.SeedGenerator | None:
     previous = existing_global_seed_generator()
-    global_state.set_global_attribute(_GLOBAL_SEED, generator)
+    _set_global(_GLOBAL_SEED, generator)
     return previous
 
 
 # Stock callbacks
 
+_MonitorCallback = _Private("keras.src.callbacks.monitor_callback:MonitorCallback")
 _STEP_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 
 # The attributes in which stock callbacks keep what they have learned during a run.
-CALLBACK_STATE: dict[type, tuple[str, ...]] = {
+_CALLBACK_STATE: dict[type, tuple[str, ...]] = {
     keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
     keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best", *_STEP_COUNTERS),
@@ -166,61 +225,106 @@ CALLBACK_STATE: dict[type, tuple[str, ...]] = {
 SAVE_DECISION = "_should_save_on_batch"
 
 
+def is_monitor(callback: keras.callbacks.Callback) -> bool:
+    return isinstance(callback, _MonitorCallback.target)
+
+
+def callback_state(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    """Returns what a stock callback has learned during a run."""
+    if isinstance(callback, keras.callbacks.EarlyStopping):
+        vars(callback).setdefault("best_epoch", 0)  # A subclass may skip the hook that sets it.
+    kinds = (names for kind, names in _CALLBACK_STATE.items() if isinstance(callback, kind))
+    return {name: attribute(callback, name) for names in kinds for name in names}
+
+
 def steps_since_save(callback: keras.callbacks.Callback) -> int:
-    return callback._batches_seen_since_last_saving
+    return attribute(callback, "_batches_seen_since_last_saving")
 
 
-def set_monitor_direction(callback: MonitorCallback) -> None:
-    callback._set_monitor_op()
+def set_monitor_direction(callback: keras.callbacks.Callback) -> None:
+    attribute(callback, "_set_monitor_op")()
 
 
 def is_profiling(board: keras.callbacks.TensorBoard) -> bool:
-    return board._should_trace
+    return attribute(board, "_should_trace")
 
 
 def board_batches(board: keras.callbacks.TensorBoard) -> int:
-    return board._global_train_batch
+    return attribute(board, "_global_train_batch")
 
 
 def skip_board_batch(board: keras.callbacks.TensorBoard) -> None:
-    board._global_train_batch += 1
+    board._global_train_batch = board_batches(board) + 1
 
 
 def exact_ema_swap(swapper: keras.callbacks.SwapEMAWeights) -> dict[str, Any]:
     """Returns attributes that make a swap a copy, and put off overwriting the raw weights."""
-    return {
-        "_tf_swap_variables": swapper._backend_swap_variables,
+    replacements = {
+        "_tf_swap_variables": attribute(swapper, "_backend_swap_variables"),
         "_finalize_ema_values": lambda: None,
     }
+    for name in replacements:
+        attribute(swapper, name)
+    return replacements
 
 
 def keep_swapped_ema(swapper: keras.callbacks.SwapEMAWeights) -> None:
-    if swapper._ema_weights_in_model:
+    if attribute(swapper, "_ema_weights_in_model"):
         type(swapper)._finalize_ema_values(swapper)
 
 
 # TensorFlow
 
+_FRAMEWORK = "tensorflow.python.framework"
+_gradient_function = _Private(f"{_FRAMEWORK}.ops:get_gradient_function")
+_op_definition = _Private(f"{_FRAMEWORK}.op_def_registry:get")
+_add_op_callback = _Private(f"{_FRAMEWORK}.op_callbacks:add_op_callback")
+_remove_op_callback = _Private(f"{_FRAMEWORK}.op_callbacks:remove_op_callback")
+_read_only_indices = _Private(
+    f"{_FRAMEWORK}.auto_control_deps_utils:get_read_only_resource_input_indices_graph"
+)
+_FuncGraph = _Private("tensorflow:__internal__.FuncGraph")
+_CompositeTensor = _Private("tensorflow:__internal__.CompositeTensor")
+_XlaContext = _Private("tensorflow.python.ops.control_flow_ops:XLAControlFlowContext")
+_create_variable = _Private(
+    "tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2"
+)
+_eager_context = _Private("tensorflow.python.eager.context:context")
+_DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
+_default_mode = _Private(f"{_DISTRIBUTE}:_get_default_replica_mode")
+_push_mode = _Private(f"{_DISTRIBUTE}:_push_per_thread_mode")
+_pop_mode = _Private(f"{_DISTRIBUTE}:_pop_per_thread_mode")
+
+
+def is_composite(value: Any) -> bool:
+    """Tells whether this is a ragged or sparse tensor, or an extension type."""
+    return isinstance(value, _CompositeTensor.target) and not isinstance(value, tf.Variable)
+
+
+def spec_without_sizes(composite: Any) -> tf.TypeSpec:
+    return attribute(tf.type_spec_from_value(composite), "_with_tensor_ranks_only")()
+
 
 def called_graphs(operation: tf.Operation) -> list[tf.Graph]:
     """Returns the bodies of a loop, a branch or a call. Old-style ones, as in CTC, have none."""
     names = []
-    for attribute in operation.op_def.attr:
-        if attribute.type == "func":
-            names.append(operation.get_attr(attribute.name).name)
-        elif attribute.type == "list(func)":
-            names.extend(function.name for function in operation.get_attr(attribute.name))
-    functions = (operation.graph._get_function(name) for name in names)
+    for definition in operation.op_def.attr:
+        if definition.type == "func":
+            names.append(operation.get_attr(definition.name).name)
+        elif definition.type == "list(func)":
+            names.extend(function.name for function in operation.get_attr(definition.name))
+    functions = map(attribute(operation.graph, "_get_function"), names)
     return [function.graph for function in functions if hasattr(function, "graph")]
 
 
 def wrap_gradient(operation: tf.Operation, wrapper: Callable[..., Any]) -> None:
     """Has `wrapper(stock_gradient, operation, *gradients)` differentiate this one operation."""
-    operation._gradient_function = functools.partial(wrapper, get_gradient_function(operation))
+    attribute(operation, "_gradient_function")
+    operation._gradient_function = functools.partial(wrapper, _gradient_function(operation))
 
 
 def is_stateful(kind: str) -> bool:
-    definition = op_def_registry.get(kind)
+    definition = _op_definition(kind)
     return definition is not None and definition.is_stateful
 
 
@@ -231,27 +335,26 @@ def watching_operations(note: Callable[[str, Sequence[Any]], None]) -> Iterator[
     def callback(kind: str | bytes, inputs: Sequence[Any], *_: Any, **__: Any) -> None:
         note(tf.compat.as_str(kind), inputs)
 
-    op_callbacks.add_op_callback(callback)
+    _add_op_callback(callback)
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(callback)
+        _remove_op_callback(callback)
 
 
 def read_only_inputs(graph: tf.Graph) -> list[tf.Tensor]:
     """Returns the handles of the variables that a traced function never changes."""
-    indices = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-    return [graph.inputs[index] for index in indices]
+    return [graph.inputs[index] for index in _read_only_indices(graph)]
 
 
 def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:
-    return tf.__internal__.FuncGraph("scratch").as_default()
+    return _FuncGraph("scratch").as_default()
 
 
 @contextlib.contextmanager
 def xla_context() -> Iterator[None]:
     """Makes loops and branches, and their gradients, in the form that XLA can compile."""
-    flow = XLAControlFlowContext()
+    flow = _XlaContext()
     flow.Enter()
     try:
         yield
@@ -261,23 +364,23 @@ def xla_context() -> Iterator[None]:
 
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without checking the arguments, which costs more than a step."""
-    return function._call_flat(list(tensors), function.captured_inputs)
+    return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
 
 
 def plain_variable(**arguments: Any) -> tf.Variable:
     """Returns a variable that no trace defers and no strategy mirrors."""
-    return default_variable_creator_v2(None, **arguments)
+    return _create_variable(None, **arguments)
 
 
 def device_scope() -> str:
-    return context.context().device_name
+    return attribute(_eager_context(), "device_name")
 
 
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     """Leaves `strategy.scope()` for a while, if the caller is in one."""
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    _push_mode(_default_mode())
     try:
         yield
     finally:
-        distribute_lib._pop_per_thread_mode()
+        _pop_mode()

@@ -33,6 +33,8 @@ class SetArguments:
 
 @dataclasses.dataclass
 class Arguments:
+    """The arguments of one call."""
+
     x: Any
     y: Any
     batch_size: Any
@@ -56,7 +58,9 @@ class Arguments:
     max_block_steps: Any
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "steps_per_epoch", "max_steps", "max_block_steps"):
+        self._until_data_ends = _means_all(self.steps_per_epoch)
+        self.steps_per_epoch = _step_count("steps_per_epoch", self.steps_per_epoch)
+        for name in ("batch_size", "max_steps", "max_block_steps"):
             setattr(self, name, whole_or_none(name, getattr(self, name)))
         self.epochs = whole_or_none("epochs", self.epochs, least=0)
         self.initial_epoch = whole("initial_epoch", self.initial_epoch, least=0)
@@ -84,6 +88,10 @@ class Arguments:
         return self.max_steps is not None or self.max_time is not None
 
     @property
+    def allows_endless_data(self) -> bool:
+        return bool(self.steps_per_epoch) or self.has_budget or self._until_data_ends
+
+    @property
     def splits(self) -> bool:
         return bool(self.validation_split) and self.validation_data is None
 
@@ -100,6 +108,8 @@ class Arguments:
         if epochs is None and self.max_steps and steps:
             epochs = self.initial_epoch + math.ceil(self.max_steps / steps)
         epochs = _NO_EPOCH_LIMIT if epochs is None else epochs
+        if self._until_data_ends and not self.steps_per_epoch:
+            steps = -1
         return {"verbose": self.verbose, "epochs": epochs, "steps": steps}
 
     def validation_sets(self) -> list[SetArguments]:
@@ -107,7 +117,7 @@ class Arguments:
         sets: dict[Any, Any] = {} if data is None and not self.splits else {None: data}
         if isinstance(data, Mapping) and _names_sets(data):
             sets = dict(data)
-        steps = self._by_set("validation_steps", sets, None, whole_or_none)
+        steps = self._by_set("validation_steps", sets, None, _step_count)
         sizes = self._by_set("validation_batch_size", sets, None, whole_or_none)
         frequencies = self._by_set("validation_freq", sets, 1, _frequency)
         return [
@@ -153,6 +163,15 @@ def _names_sets(data: Mapping[Any, Any]) -> bool:
             f"The names in `validation_data` must be printable strings. Received: {listed(bad)}"
         )
     return bool(sets)
+
+
+def _means_all(steps: Any) -> bool:
+    """In `fit`, a step count of -1 goes on until the data ends."""
+    return isinstance(steps, numbers.Real) and steps == -1
+
+
+def _step_count(name: str, value: Any) -> int | None:
+    return None if _means_all(value) else whole_or_none(name, value)
 
 
 def _frequency(name: str, value: Any) -> int | frozenset[int]:

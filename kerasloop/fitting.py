@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,21 +12,22 @@ from kerasloop import _keras
 from kerasloop.arguments import Arguments
 from kerasloop.callbacks.roster import Roster
 from kerasloop.checkpoint.saver import Saver
+from kerasloop.data.block import Block
 from kerasloop.data.class_weights import ClassWeights
 from kerasloop.data.feed import Feed
+from kerasloop.data.narrowing import Narrowing
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Source
-from kerasloop.engine.choice import asked_engine
 from kerasloop.engine.cluster import Cluster
 from kerasloop.engine.replicas import checked_strategy
 from kerasloop.engine.runner import Runner
 from kerasloop.engine.shared_feed import SharedFeed
 from kerasloop.loop import Loop
-from kerasloop.overrides import attributes_set
+from kerasloop.overrides import attributes_set, is_users
 from kerasloop.position import Progress
 from kerasloop.progress import Display
 from kerasloop.signals import Signals
-from kerasloop.sources import open_sources
+from kerasloop.sources import open_sources, wants_floatx
 from kerasloop.stepper import Stepper
 from kerasloop.updates.building import mark_built_if_without_call
 from kerasloop.validation import Validation, ValidationSet
@@ -33,6 +36,14 @@ from kerasloop.validation import Validation, ValidationSet
 def fit(model: keras.Model, arguments: Arguments) -> keras.callbacks.History:
     if not model.compiled:
         raise ValueError("You must call `compile()` before `fit_custom()`.")
+    _keras.check_names()
+    for method in ("make_train_function", "make_test_function"):
+        if is_users(model, method):
+            warnings.warn(
+                f"`fit_custom` does not run the function that your `{method}` makes. Move what "
+                "it adds into the step or into a callback.",
+                stacklevel=3,
+            )
     cluster = Cluster(checked_strategy(model))
     signals = Signals(
         hold_sigterm=arguments.checkpoint is not None or cluster.size > 1,
@@ -50,6 +61,8 @@ def fit(model: keras.Model, arguments: Arguments) -> keras.callbacks.History:
 
 @dataclasses.dataclass
 class _Assembly:
+    """Makes the parts of the loop."""
+
     model: Any
     arguments: Arguments
     cluster: Cluster
@@ -80,15 +93,12 @@ class _Assembly:
             saved = saver.open(self.run)
         self._carry_over_batches(training.feed, saved)
         mark_built_if_without_call(model)
-        traced_before = len(model._kerasloop.programs)
         if saver and saved:
             training.feed.rewind_randomness(saved)
             progress = saver.check_and_prepare()
         else:
             self._build(training)
             progress = Progress(epoch=arguments.initial_epoch)
-        if len(model._kerasloop.programs) > traced_before and callbacks.may_change_the_step:
-            model._kerasloop.programs.clear()  # As in `fit`, callbacks come before the trace.
 
         callbacks.attach(
             model, arguments.callback_params(source.length), validation.names, self.run
@@ -112,10 +122,12 @@ class _Assembly:
         randomness = None
         if source.runs_user_code:
             randomness = SourceRandomness(private=source.name if step == "test_step" else None)
-        parts = source, self.signals, randomness, weights
+        transforms: list[Callable[[Block], Block]] = [weights] if weights else []
+        if wants_floatx(self.model, step):
+            transforms.append(Narrowing(source.name))
+        parts = source, self.signals, randomness, transforms
         feed = Feed(*parts) if self.cluster.size == 1 else SharedFeed(self.cluster, *parts)
-        asked = asked_engine(self.model, self.arguments.engine, self.model._kerasloop.jit_compile)
-        runner = Runner(self.model, step, asked, source.shapes_vary)
+        runner = Runner(self.model, step, self.arguments.engine, source)
         stepper = Stepper(feed, runner, self.arguments.max_block_steps)
         self.run.callback(stepper.close)
         return stepper

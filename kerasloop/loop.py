@@ -22,6 +22,8 @@ from kerasloop.validation import Validation
 
 @dataclasses.dataclass
 class Loop:
+    """The outer loop of one call, over its epochs."""
+
     model: keras.Model
     training: Stepper
     validation: Validation
@@ -38,9 +40,11 @@ class Loop:
 
     def run(self) -> None:
         self.model.stop_training = False
+        _keras.take_restored_epoch(self.model)  # `fit` leaves it behind.
         self.callbacks.hooks.on_train_begin()
+        restored_epoch = _keras.take_restored_epoch(self.model)
         if not self.resuming:
-            self.progress.epoch = _keras.restored_epoch(self.model) or self.progress.epoch
+            self.progress.epoch = restored_epoch or self.progress.epoch
         elif not self.progress.epoch_step or self._is_finished():
             self._resume()
         while not (self._is_finished() or self._out_of_time or self._ran_out):
@@ -114,6 +118,7 @@ class Loop:
         )
         progress.epoch += 1
         progress.epoch_step, progress.validating, progress.epoch_logs = 0, False, logs
+        progress.stopped = False  # As in `fit`, an epoch's last hooks can take a stop back.
         self._between_steps(self.model.stop_training, must_save=True)
 
     def _between_steps(self, stop: bool, must_save: bool = False) -> None:

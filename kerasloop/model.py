@@ -12,6 +12,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.engine.traces import Traces
 from kerasloop.fitting import Arguments, fit
 from kerasloop.overrides import is_users
 from kerasloop.updates.building import build_layers_from_config, layer_build_configs
@@ -26,9 +27,9 @@ _LAYER_BUILDS = "kerasloop_layers"
 class _Notes:
     """What kerasloop keeps on a model. A plain object, which Keras neither tracks nor saves."""
 
-    jit_compile: Any = None  # As passed to the mixin's `compile`; Keras keeps only its verdict.
+    jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
     step: UpdateStep | None = None
-    programs: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    traces: dict[str, Traces] = dataclasses.field(default_factory=dict)
     leftover: tuple[Any, Any] | None = None  # A one-shot iterator, and what was read ahead of it.
     is_training: bool = False
 
@@ -125,7 +126,7 @@ class CustomFitModel(_keras.TrainerHooks):
             sample_weight: Weights of the rows, if `x` is arrays.
             initial_epoch: The epoch to start at. A checkpoint overrides it.
             steps_per_epoch: The exact length of every epoch. The data goes on across epochs and
-                restarts when it ends. By default an epoch is one pass.
+                restarts when it ends. By default, or with -1, an epoch is one pass.
             validation_steps: The most batches in a validation, or a dict of that by set.
             validation_batch_size: Like `batch_size`, or a dict of that by set.
             validation_freq: Validate every so many epochs, or after those in a list (counted
@@ -164,12 +165,13 @@ class CustomFitModel(_keras.TrainerHooks):
             inherited(*args, **kwargs) if named is kwargs else inherited(*call.args, **call.kwargs)
         )
         notes = self._kerasloop
-        notes.jit_compile, notes.step, notes.programs = given.get("jit_compile", "auto"), None, {}
+        notes.jit_compile, notes.step, notes.traces = given.get("jit_compile", "auto"), None, {}
         if isinstance(optimizer, OptimizerGroup):
             vars(self)["optimizer"] = optimizer  # Not Keras's loss scaler around it.
             optimizer.attach(self)
             if not self._has_own_step("train_step"):
-                self._update_step().check()
+                with contextlib.suppress(_keras.PrivateNameError):  # A saved model still loads.
+                    self._update_step().check()
         return result
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -192,18 +194,23 @@ class CustomFitModel(_keras.TrainerHooks):
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
         return self._aside(self._inherited().test_on_batch, *args, **kwargs)
 
-    def make_train_function(self, force: bool = False) -> Any:
-        if force:
-            self._kerasloop.programs.clear()
-        return self._inherited().make_train_function(force)
+    @property
+    def jit_compile(self) -> Any:
+        """As in Keras. What it is set to also chooses the engine of `fit_custom`."""
+        return self._inherited().jit_compile
+
+    @jit_compile.setter
+    def jit_compile(self, value: Any) -> None:
+        keras.Model.jit_compile.fset(self, value)
+        self._kerasloop.jit_compile = value
 
     # Logs
 
     @property
     def metrics(self) -> list[keras.Metric]:
         metrics, step = self._inherited().metrics, self._kerasloop.step
-        compiled = _keras.compiled_metrics(self)
-        if step and not step.has_compiled_loss and compiled and not compiled.built:
+        compiled = _keras.compiled_metrics(self) if step and not step.has_compiled_loss else None
+        if compiled and not compiled.built:
             return [metric for metric in metrics if metric is not compiled]
         return metrics
 
@@ -268,8 +275,8 @@ class CustomFitModel(_keras.TrainerHooks):
     def _has_own_step(self, name: str) -> bool:
         return is_users(self, name)
 
-    def _update_step(self) -> UpdateStep:
-        if self._kerasloop.step is None:
+    def _update_step(self: Any) -> UpdateStep:
+        if self._kerasloop.step is None or self._kerasloop.step.optimizer is not self.optimizer:
             self._kerasloop.step = UpdateStep(self)
         return self._kerasloop.step
 

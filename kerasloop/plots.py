@@ -1,19 +1,21 @@
 """A picture of a training history."""
 
 import math
-import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 
 from kerasloop.checks import listed, wrong
+from kerasloop.log_values import MOST_SHOWN, numbers_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _RATE = "learning_rate"
 _TRAINING = "training"
+_DASHES = ("-", "--", ":", "-.")
 
 
 def plot_history(
@@ -22,7 +24,8 @@ def plot_history(
     """Draws a panel for each metric, and one for the learning rates that were logged.
 
     Training and every validation set are labelled lines, each at the epochs when it was
-    measured, counted from 1. Needs Matplotlib, which the `plot` extra installs.
+    measured, counted from 1. A metric with a value for each class has a line for each, up to ten,
+    and otherwise one for their mean. Needs Matplotlib, which the `plot` extra installs.
 
     Example:
 
@@ -52,16 +55,19 @@ def plot_history(
     for index, name in enumerate(names):
         axes = figure.add_subplot(rows, columns, index + 1, title=_literal(name), xlabel="epoch")
         for label, key in panels[name].items():
-            values, colour = history.history[key], f"C{labels.index(label)}"
-            marker = "o" if len(values) <= 40 else None
-            axes.plot(
-                _epochs(history, key), values, colour, marker=marker, markersize=3, label=label
-            )
+            epochs, lines = _epochs(history, key), _lines(label, history.history[key])
+            marker, place = "o" if len(epochs) <= 40 else None, labels.index(label)
+            for number, (text, values) in enumerate(lines.items()):
+                # With a line for each class, the colour tells the class and the dash the set.
+                style = f"C{place}" if len(lines) == 1 else f"C{number}{_DASHES[place % 4]}"
+                axes.plot(epochs, values, style, marker=marker, markersize=3, label=text)
         if name == _RATE and all(min(history.history[key]) > 0 for key in panels[name].values()):
             axes.set_yscale("log")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
-        axes.legend(axes.lines, list(map(_literal, panels[name])))
+        texts = [_literal(str(line.get_label())) for line in axes.lines]
+        crowded = len(texts) > 5
+        axes.legend(axes.lines, texts, fontsize="x-small" if crowded else None, ncols=1 + crowded)
     return figure
 
 
@@ -69,7 +75,7 @@ def _panels(history: keras.callbacks.History) -> dict[str, dict[str, str]]:
     """Returns the key of each line of each panel."""
     sets = getattr(history, "_set_names", [])
     logs = history.history
-    keys = [key for key, values in logs.items() if isinstance(values[0], numbers.Real)]
+    keys = [key for key, values in logs.items() if numbers_of(values[0]) is not None]
     panels: dict[str, dict[str, str]] = {}
     for key in sorted(
         keys, key=lambda key: (key.startswith(_RATE), key.startswith("val_"), key != "loss")
@@ -90,6 +96,16 @@ def _panels(history: keras.callbacks.History) -> dict[str, dict[str, str]]:
             label += " (validation)" * (label == _TRAINING)
         panels.setdefault(metric, {})[label] = key
     return panels
+
+
+def _lines(label: str, logged: list[Any]) -> dict[str, list[float]]:
+    """Returns a line for each number of a log, or one for their mean if there are many."""
+    rows = [np.ravel(value).astype(float) for value in logged]
+    sizes = {row.size for row in rows}
+    if len(sizes) > 1 or max(sizes) > MOST_SHOWN:
+        return {f"{label} (mean)": [row.mean() for row in rows]}
+    columns = np.transpose(rows).tolist()
+    return {label + f" [{i}]" * (len(columns) > 1): column for i, column in enumerate(columns)}
 
 
 def _epochs(history: keras.callbacks.History, key: str) -> list[int]:

@@ -3,16 +3,17 @@
 import contextlib
 import logging
 import math
-import numbers
 import shutil
 import sys
 import time
 from typing import Any, TextIO
 
 import keras
+import numpy as np
 from tqdm import tqdm
 
 from kerasloop import _keras
+from kerasloop.log_values import MOST_SHOWN, numbers_of
 
 _REDRAW_SECONDS = 0.1
 # The first format that fits is used. The picture of a bar needs room for metrics beside it.
@@ -27,14 +28,18 @@ _NOTEBOOK_COLUMNS = 110
 
 
 class _Bar(tqdm):
+    """A bar without a thread."""
+
     monitor_interval = 0  # Its monitor is a thread that would outlive the run.
 
 
 class Display:
+    """All that the loop prints."""
+
     def __init__(self, verbose: int | str) -> None:
         self._prints = verbose != 0
         self._in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-        self._on_terminal = self._prints and not self._in_notebook and sys.stdout.isatty()
+        self._on_terminal = self._prints and not self._in_notebook and _is_terminal(sys.stdout)
         self._is_live = (
             verbose in (1, "auto")
             and keras.utils.is_interactive_logging_enabled()
@@ -56,6 +61,8 @@ class Display:
         if not self._is_live:
             return
         bar = self._open_bar() if self._bar is None else self._bar
+        if bar.disable:  # By `TQDM_DISABLE`.
+            return
         bar.n += steps
         now = time.monotonic()
         if now - self._drawn_at >= _REDRAW_SECONDS and not self._line_is_open:
@@ -151,11 +158,22 @@ class _Polite:
         return getattr(self._stream, name)
 
 
+def _is_terminal(stream: Any) -> bool:
+    return hasattr(stream, "isatty") and stream.isatty()  # Keras asks only for `write` and `flush`.
+
+
 def _fields(logs: dict[str, Any]) -> list[str]:
     """Returns the numbers as text: training's before validation's, and each loss first."""
-    keys = [key for key, value in logs.items() if isinstance(value, numbers.Real)]
-    keys.sort(key=lambda key: (key.startswith("val_"), key != "loss"))
-    return [f"{key}: {_number(logs[key])}" for key in keys]
+    keys = sorted(logs, key=lambda key: (key.startswith("val_"), key != "loss"))
+    found = ((key, numbers_of(logs[key])) for key in keys)
+    return [f"{key}: {_text(values)}" for key, values in found if values is not None]
+
+
+def _text(values: np.ndarray) -> str:
+    if values.size > MOST_SHOWN:
+        return f"{_number(values.mean())} (mean of {values.size})"
+    text = " ".join(map(_number, values))
+    return text if values.size == 1 else f"[{text}]"
 
 
 def _number(value: float) -> str:

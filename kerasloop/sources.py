@@ -13,7 +13,7 @@ from kerasloop.data.kept import KeptSource
 from kerasloop.data.opening import is_stream, open_stream
 from kerasloop.data.source import Source
 from kerasloop.data.streams import Expectations
-from kerasloop.overrides import is_users
+from kerasloop.overrides import is_users, users_class_defines
 
 _TRAINING = "the training data"
 
@@ -31,7 +31,7 @@ def open_sources(
                 "`validation_data` instead."
             )
         training = _stream(model, _TRAINING, (x, y, weights), "train_step", bool(arguments.shuffle))
-        if training.endless and not (arguments.steps_per_epoch or arguments.has_budget):
+        if training.endless and not arguments.allows_endless_data:
             raise ValueError(
                 "The training data is endless, so `steps_per_epoch`, `max_steps` or `max_time` "
                 "must say when to stop. Received none of them."
@@ -102,11 +102,24 @@ def _stream(
                 f"`{argument}` must be None, since {name} is a {type(data).__name__}, whose "
                 f"batches bring their own. Received a {type(value).__name__}."
             )
-    layers = [model, *_keras.sublayers(model)]
-    updates = getattr(model.optimizer, "updates", {}).values()
-    has_own_loss = is_users(model, "compute_loss") or any(update.loss for update in updates)
     expectations = Expectations(
-        keeps_float64=any(layer.dtype == "float64" for layer in layers),
-        rows_match=not (has_own_loss or is_users(model, step)),
+        rows_match=not _has_own_loss(model, step), packs_arrays=not _has_update_loss(model)
     )
     return open_stream(name, data, expectations, shuffle)
+
+
+def wants_floatx(model: keras.Model, step: str) -> bool:
+    """Tells whether the user's code meets batches before any of Keras's has cast them."""
+    if any(layer.dtype == "float64" for layer in [model, *_keras.sublayers(model)]):
+        return False
+    metrics = (type(metric).__mro__ for metric in _keras.metrics_as_given(model))
+    has_own_metric = any(users_class_defines(classes, "update_state") for classes in metrics)
+    return _has_own_loss(model, step) or is_users(model, "compute_metrics") or has_own_metric
+
+
+def _has_own_loss(model: keras.Model, step: str) -> bool:
+    return is_users(model, step) or is_users(model, "compute_loss") or _has_update_loss(model)
+
+
+def _has_update_loss(model: keras.Model) -> bool:
+    return any(update.loss for update in getattr(model.optimizer, "updates", {}).values())

@@ -10,17 +10,21 @@ from kerasloop.data.arrays import LIST_OF_BATCHES
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block
 from kerasloop.data.feed import Feed
 from kerasloop.engine.runner import BLOCK_SECONDS, Runner
+from kerasloop.lockstep import Lockstep
 
 _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
 
 
 class Stepper:
+    """Advances one stream of batches, training's or a validation set's, a block at a time."""
+
     def __init__(self, feed: Feed, runner: Runner, max_block_steps: int | None) -> None:
         self.feed = feed
         self.runner = runner
         self.logs: dict[str, Any] = {}  # Of the last step.
         self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
         self._max_block_steps = min(max_block_steps or math.inf, MAX_BLOCK_STEPS)
+        self._lockstep = Lockstep(feed, always=max_block_steps == 1)
         self._has_run = False
 
     def first_block(self) -> Block:
@@ -33,24 +37,27 @@ class Stepper:
     def advance(self, step: int, hooks: BatchHooks, room: float = math.inf) -> int:
         """Runs up to `room` steps, from the period's step `step`. Returns 0 at the period's end."""
         room = min(room, hooks.room(step), self._max_block_steps, self.runner.comfortable_steps)
-        in_lockstep = self._max_block_steps == 1
+        is_eager = self.runner.engine == "eager"
+        in_lockstep = self._lockstep.applies(hooks.hears_each_step or is_eager)
+        room = 1 if in_lockstep else room
         # A source may depend on this hook, but no hook should announce a batch that never comes.
         hook_first = in_lockstep and self.feed.expects_more
         if hook_first:
-            hooks.before(step)
+            self._announce(step, hooks)
         seconds = 0 if in_lockstep or not self._has_run else self._read_seconds(room)
         span = self.feed.next(room, seconds)
         if span is None:
             return 0
         if not hook_first:
-            hooks.before(step)
+            self._announce(step, hooks)
         try:
             job = self.runner.prepare(span, hooks.halts_on_nan)
             self._check_names(job.log_names)
-            read = None if in_lockstep else self.feed.read_ahead(job.steps, room)
-            outcome = self.runner.run(
-                job, read and functools.partial(read, self._read_seconds(room))
-            )
+            read = None if in_lockstep or is_eager else self.feed.read_ahead(job.steps, room)
+            with self._lockstep.watching(is_eager):
+                outcome = self.runner.run(
+                    job, read and functools.partial(read, self._read_seconds(room))
+                )
         except Exception as error:
             self.explain(error, step, job_steps=span.stop - span.start)
             raise
@@ -58,7 +65,9 @@ class Stepper:
         self.feed.use(outcome.steps)
         self.logs = outcome.logs(outcome.steps - 1)
         self._check_names(list(self.logs))
-        hooks.after(step, outcome.steps, outcome.logs)
+        with self._lockstep.watching(hooks.hears_each_step):
+            hooks.after(step, outcome.steps, outcome.logs)
+        self._lockstep.end_block()
         return outcome.steps
 
     def explain(self, error: Exception, step: int, job_steps: int = 1) -> None:
@@ -89,6 +98,10 @@ class Stepper:
     def close(self) -> None:
         self.runner.close()
         self.feed.close()
+
+    def _announce(self, step: int, hooks: BatchHooks) -> None:
+        with self._lockstep.watching(hooks.hears_each_step):
+            hooks.before(step)
 
     def _read_seconds(self, room: float) -> float:
         """Reading should take about as long as the steps that it runs beside."""

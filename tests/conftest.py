@@ -7,6 +7,7 @@ os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run
 import threading
 
 import keras
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -27,6 +28,7 @@ def clean_slate():
     before = set(threading.enumerate())
     yield
     keras.config.set_dtype_policy("float32")
+    np.random.set_bit_generator(np.random.MT19937())
     left = [thread for thread in set(threading.enumerate()) - before if not thread.daemon]
     for thread in left:
         thread.join(2)  # Grain tells its threads to end, but does not wait for them.

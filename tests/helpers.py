@@ -20,7 +20,7 @@ gc.freeze()  # Tracing makes much garbage, and each collection would walk all of
 
 ROOT = pathlib.Path(__file__).parent.parent
 ENGINES = ["eager", "graph", "xla"]
-QUIET = {"verbose": 0, "engine": "eager"}
+EAGER = {"verbose": 0, "engine": "eager"}  # For tests of the loop, which need no trace.
 
 
 def regression(rows=24, seed=0):
@@ -139,24 +139,37 @@ def values(variables):
     return [np.asarray(keras.ops.convert_to_numpy(variable)) for variable in variables]
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=1e-5, equal_nan=False):
     """Compares nested numbers, models or histories. A tolerance of 0 asks for the same bits."""
     if isinstance(actual, keras.Model):
-        assert_close(values(actual.weights), values(expected.weights), tolerance)
+        actual, expected = values(actual.weights), values(expected.weights)
     elif isinstance(actual, keras.callbacks.History):
         assert actual.epoch == expected.epoch
-        assert_close(actual.history, expected.history, tolerance)
-    elif isinstance(actual, dict):
+        actual, expected = actual.history, expected.history
+    if isinstance(actual, dict):
         assert sorted(actual) == sorted(expected)
         for key in actual:
-            assert_close(actual[key], expected[key], tolerance)
+            with noted(f"at {key!r}"):
+                assert_close(actual[key], expected[key], tolerance, equal_nan)
     elif isinstance(actual, list | tuple):
-        for first, second in zip(actual, expected, strict=True):
-            assert_close(first, second, tolerance)
+        assert len(actual) == len(expected)
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            with noted(f"at {index}"):
+                assert_close(*pair, tolerance, equal_nan)
     elif actual is None or isinstance(actual, str):
         assert actual == expected
     else:
-        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+        assert np.shape(actual) == np.shape(expected)
+        np.testing.assert_allclose(actual, expected, tolerance, tolerance, equal_nan)
+
+
+@contextlib.contextmanager
+def noted(place):
+    try:
+        yield
+    except AssertionError as error:
+        error.add_note(place)
+        raise
 
 
 @contextlib.contextmanager

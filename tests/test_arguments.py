@@ -37,7 +37,7 @@ def model():
         ("class_weight", {"cat": 2}),
         ("initial_epoch", -2),
         ("steps_per_epoch", 0),
-        ("validation_steps", -1),
+        ("validation_steps", -2),
         ("validation_batch_size", "big"),
         ("validation_freq", 0),
         ("max_steps", 0),

@@ -13,7 +13,7 @@ import optuna
 import pytest
 import tensorflow as tf
 from helpers import (
-    QUIET,
+    EAGER,
     Calls,
     SlowTape,
     Tape,
@@ -105,7 +105,7 @@ def test_early_stopping_restores_the_best_weights():
         epochs=9,
         validation_data=(X, -Y),
         callbacks=stock.CallbackList([keep, stopper]),
-        **QUIET,
+        **EAGER,
     )
     assert history.epoch == [0, 1, 2]
     assert_close(model.get_weights(), weights[0], tolerance=0)
@@ -116,7 +116,7 @@ def test_a_budget_ends_on_the_averaged_weights():
     for limit in ({"epochs": 2}, {"epochs": 9, "max_steps": 6}):
         model = two_layers(optimizer=keras.optimizers.SGD(0.1, use_ema=True))
         swap = stock.SwapEMAWeights(swap_on_epoch=True)
-        model.fit_custom(X, Y, 8, callbacks=[swap], shuffle=False, **limit, **QUIET)
+        model.fit_custom(X, Y, 8, callbacks=[swap], shuffle=False, **limit, **EAGER)
         results.append(model)
     assert_close(*results, tolerance=0)
 
@@ -225,7 +225,7 @@ def test_the_automatic_mode_knows_sets_outputs_and_updates():
     wanted = {"val_hard_p_auc": max, "val_hard_q_mae": min, "val_hard_loss": min, "q_loss": min}
     stoppers = [stock.EarlyStopping(key, patience=9) for key in wanted]
     logs = model.fit_custom(
-        *data, batch_size=2, epochs=3, validation_data={"hard": data}, callbacks=stoppers, **QUIET
+        *data, batch_size=2, epochs=3, validation_data={"hard": data}, callbacks=stoppers, **EAGER
     ).history
     for stopper, (key, best) in zip(stoppers, wanted.items(), strict=True):
         assert min(logs[key]) < max(logs[key])
@@ -236,7 +236,7 @@ def test_a_missing_monitor_gets_one_warning_that_lists_the_keys():
     stopper = stock.EarlyStopping("val_typo")
     with user_warnings() as warned:
         constant_model().fit_custom(
-            *targets(1), epochs=3, validation_data={"a": targets(1)}, callbacks=[stopper], **QUIET
+            *targets(1), epochs=3, validation_data={"a": targets(1)}, callbacks=[stopper], **EAGER
         )
     assert len(warned) == 1
     assert all(key in warned[0] for key in ("'val_typo'", "'loss'", "'val_a_loss'"))
@@ -261,7 +261,7 @@ def test_an_epoch_without_validation_overwrites_no_best_file_and_loses_no_column
             validation_data=data,
             validation_freq={"rare": 2} if named else 2,
             callbacks=callbacks,
-            **QUIET,
+            **EAGER,
         )
     assert (warned, saved_steps(tmp_path / "best.keras"), stopper.wait) == ([], 2, 1)
     assert sorted(path.stem for path in (tmp_path / "each").iterdir()) == ["1", "5"]
@@ -277,7 +277,7 @@ def test_appending_to_a_log_with_other_columns_keeps_them_apart(tmp_path):
     logger, model = stock.CSVLogger(tmp_path / "log.csv", append=True), constant_model()
     for name, target in [("b", 1), ('a,"é"', 2), ("b", 3)]:
         sets = {name: targets(target)}
-        model.fit_custom(*targets(0), validation_data=sets, callbacks=[logger], **QUIET)
+        model.fit_custom(*targets(0), validation_data=sets, callbacks=[logger], **EAGER)
     rows = rows_of(tmp_path / "log.csv")
     assert [row["val_b_loss"] for row in rows] == ["1.0", "NA", "9.0"]
     assert [row['val_a,"é"_loss'] for row in rows] == ["NA", "4.0", "NA"]
@@ -295,7 +295,7 @@ def test_backup_and_restore_with_an_unbuilt_model(tmp_path):
         keras.utils.set_random_seed(0)
         model = kerasloop.mix_in(keras.Sequential([layers.Dense(1)]))
         model.compile("adam", "mse")
-        return model, model.fit_custom(X, Y, epochs=4, shuffle=False, callbacks=callbacks, **QUIET)
+        return model, model.fit_custom(X, Y, epochs=4, shuffle=False, callbacks=callbacks, **EAGER)
 
     crash = stock.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2))
     with pytest.raises(ZeroDivisionError):
@@ -353,7 +353,7 @@ def test_remote_monitor():
         thread.start()
         monitor = stock.RemoteMonitor(f"http://127.0.0.1:{server.server_port}")
         constant_model().fit_custom(
-            *targets(2), validation_data={"a": targets(1)}, callbacks=[monitor], **QUIET
+            *targets(2), validation_data={"a": targets(1)}, callbacks=[monitor], **EAGER
         )
         thread.join()
     assert received == [{"epoch": 0, "loss": 4, "val_loss": 1, "val_a_loss": 1}]
@@ -388,7 +388,7 @@ def test_optuna_prunes_on_a_named_set():
             epochs=5,
             validation_data={"a": targets(0), "b": scripted(1, 1, 9, 9, 9)},
             callbacks=[KerasPruningCallback(trial, "val_b_loss")],
-            **QUIET,
+            **EAGER,
         )
         return 0
 

@@ -268,9 +268,16 @@ def test_each_pass_has_a_new_order_that_the_seed_fixes(tape, source):
     assert all(sorted(order) == list(range(8)) for order in first + second)
 
 
-def test_shuffle_batch_keeps_rows_in_their_batch(tape):
-    tape.fit_custom(np.arange(400.0)[:, None], batch_size=10, shuffle="batch", verbose=0)
-    assert [first // 10 for first in tape.trained()] == list(range(40))
+def test_shuffle_batch_keeps_rows_in_their_batch_and_gives_the_batches_a_new_order():
+    class Spans(Tape):
+        def train_step(self, data):
+            tf.debugging.assert_equal(data[0] // 10, data // 10)
+            return super().train_step(data)
+
+    tape = Spans()
+    tape.fit_custom(np.arange(83.0)[:, None], batch_size=10, shuffle="batch", epochs=3, verbose=0)
+    orders = {tuple(first // 10 for first in tape.trained()[at : at + 9]) for at in (0, 9, 18)}
+    assert [sorted(order) for order in orders] == [list(range(9))] * 3
     assert len({first % 10 for first in tape.trained()}) > 1
 
 

@@ -10,7 +10,7 @@ import pytest
 import runs
 import tensorflow as tf
 from helpers import (
-    QUIET,
+    EAGER,
     ROOT,
     Calls,
     SlowTape,
@@ -123,7 +123,7 @@ def test_a_run_that_is_stopped_several_times(tmp_path):
 def test_a_crash_goes_back_to_the_last_interval(tmp_path):
     def train(model, *callbacks):
         options = {"checkpoint": Checkpoint(tmp_path, every_steps=2), "callbacks": callbacks}
-        model.fit_custom(X, Y, 2, **options, **QUIET)
+        model.fit_custom(X, Y, 2, **options, **EAGER)
         return model
 
     crash = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda b, logs: 1 / (b - 6))
@@ -134,7 +134,7 @@ def test_a_crash_goes_back_to_the_last_interval(tmp_path):
     assert [name for name, _, _ in calls.calls[:2]] == ["train_begin", "epoch_begin"]
     assert [index for index, _ in calls.of("train_batch_end")] == [6, 7, 8, 9]
     straight = two_layers(optimizer="adam")
-    straight.fit_custom(X, Y, 2, **QUIET)
+    straight.fit_custom(X, Y, 2, **EAGER)
     assert int(model.optimizer.iterations) == 10
     assert_close(model, straight, tolerance=0)
 
@@ -148,7 +148,7 @@ def test_the_best_file_survives_a_crash(tmp_path):
         best = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
         options = {"epochs": 3, "callbacks": [best, *callbacks], "checkpoint": tmp_path}
         return constant_model().fit_custom(
-            *targets(0), **losses_by_epoch(1, 5, 4), **options, **QUIET
+            *targets(0), **losses_by_epoch(1, 5, 4), **options, **EAGER
         )
 
     with pytest.raises(Crash):
@@ -163,7 +163,7 @@ def test_patience_and_the_best_weights_survive_a_crash(tmp_path):
         options = {"epochs": 9, "callbacks": [stopper, *callbacks], "checkpoint": tmp_path}
         sets = {"validation_data": map(numbered, [1] + [2] * 8), "validation_steps": 1}
         model = Tape()
-        return model, model.fit_custom(counting(), steps_per_epoch=1, **sets, **options, **QUIET)
+        return model, model.fit_custom(counting(), steps_per_epoch=1, **sets, **options, **EAGER)
 
     with pytest.raises(Crash):
         train(crash_at(3))
@@ -177,7 +177,7 @@ def test_closing_changes_come_after_the_save(tmp_path, on_epoch):
         model = two_layers(optimizer=keras.optimizers.SGD(0.1, use_ema=True))
         callbacks = [keras.callbacks.SwapEMAWeights(on_epoch), *callbacks]
         history = model.fit_custom(
-            X, Y, 8, epochs, callbacks=callbacks, validation_data=(X, Y), checkpoint=folder, **QUIET
+            X, Y, 8, epochs, callbacks=callbacks, validation_data=(X, Y), checkpoint=folder, **EAGER
         )
         return runs.outcome(model, history)
 
@@ -215,7 +215,7 @@ def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
         callbacks = [saver, board, counter, *callbacks]
         try:
             Tape().fit_custom(
-                counting(), steps_per_epoch=5, callbacks=callbacks, **options, **QUIET
+                counting(), steps_per_epoch=5, callbacks=callbacks, **options, **EAGER
             )
         except KeyboardInterrupt:
             board.on_train_end()
@@ -248,7 +248,7 @@ def test_max_time_pauses_without_closing_the_epoch(tmp_path, same_iterator):
     with user_warnings() as warned:
         while int(model.count) < 10:
             model, batches = (model, batches) if same_iterator else (Tape(), counting())
-            history = model.fit_custom(batches, **options, **QUIET)
+            history = model.fit_custom(batches, **options, **EAGER)
             calls += 1
     assert (calls, model.trained(), warned) == (10, list(range(10)), [])
     assert history.history["steps"] == [5, 10]
@@ -259,7 +259,7 @@ def test_every_seconds(tmp_path):
     options = {
         "steps_per_epoch": 9,
         "checkpoint": Checkpoint(tmp_path, every_seconds=0.01),
-        **QUIET,
+        **EAGER,
     }
     with pytest.raises(ZeroDivisionError):
         Tape().fit_custom(counting(), callbacks=[slow], **options)
@@ -332,9 +332,9 @@ def test_tensorflow_variables_and_generators_on_the_model_are_saved(tmp_path):
         def train_step(self, data):
             return {"total": self.total.assign_add(self.rng.normal(())) + 0}
 
-    Plain().fit_custom(X, epochs=2, checkpoint=tmp_path, **QUIET)
-    resumed = Plain().fit_custom(X, epochs=4, checkpoint=tmp_path, **QUIET)
-    assert resumed.history == Plain().fit_custom(X, epochs=4, **QUIET).history
+    Plain().fit_custom(X, epochs=2, checkpoint=tmp_path, **EAGER)
+    resumed = Plain().fit_custom(X, epochs=4, checkpoint=tmp_path, **EAGER)
+    assert resumed.history == Plain().fit_custom(X, epochs=4, **EAGER).history
 
 
 def with_state_outside_the_model(epochs, folder, engine):
@@ -391,7 +391,7 @@ def test_weights_that_their_owner_saves_in_its_own_way_resume_exactly(tmp_path, 
         if cause == "lora":
             body.enable_lora(2)
         model.compile("adam", "mse")
-        history = model.fit_custom(X, Y, 10, epochs, checkpoint=folder, **QUIET)
+        history = model.fit_custom(X, Y, 10, epochs, checkpoint=folder, **EAGER)
         return runs.outcome(model, history)
 
     train(1, tmp_path)

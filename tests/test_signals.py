@@ -12,7 +12,7 @@ import time
 
 import kills
 import pytest
-from helpers import QUIET, Calls, Tape, after_step, child_environment, counting
+from helpers import EAGER, Calls, Tape, after_step, child_environment, counting
 from runs import Before, Interrupter
 
 CHILD = """
@@ -63,7 +63,7 @@ def test_a_signal_breaks_into_a_source_that_begins_to_hang_only_later(tmp_path):
         woke.append(True)
 
     model, woke = Tape(), []
-    options = {"steps_per_epoch": 2, "checkpoint": tmp_path, "max_block_steps": 1, **QUIET}
+    options = {"steps_per_epoch": 2, "checkpoint": tmp_path, "max_block_steps": 1, **EAGER}
     with pytest.raises(KeyboardInterrupt):
         model.fit_custom(hanging(), callbacks=[Before(2, signal_and_dawdle)], **options)
     assert (model.trained(), woke) == ([0], [])
@@ -79,7 +79,7 @@ def test_a_signal_that_does_not_wake_the_main_thread_still_breaks_into_a_source(
 
     model, woke = Tape(), []
     with pytest.raises(KeyboardInterrupt):
-        model.fit_custom(hanging(), checkpoint=tmp_path, max_block_steps=1, **QUIET)
+        model.fit_custom(hanging(), checkpoint=tmp_path, max_block_steps=1, **EAGER)
     assert (model.trained(), woke) == ([0], [])
     assert len(list(tmp_path.glob("kerasloop-0*"))) == 1
 
@@ -93,7 +93,7 @@ def test_a_source_that_dies_of_the_same_signal_loses_no_step(tmp_path):
 
     model = Tape()
     with pytest.raises(KeyboardInterrupt):
-        model.fit_custom(dying(), checkpoint=tmp_path, max_block_steps=1, **QUIET)
+        model.fit_custom(dying(), checkpoint=tmp_path, max_block_steps=1, **EAGER)
     saved = Tape()
     saved.load_weights(next(tmp_path.glob("kerasloop-0*/model.weights.h5")))
     assert saved.trained() == model.trained() == [0, 1]
@@ -114,7 +114,7 @@ def test_a_source_can_terminate_a_process_that_it_forked_and_training_goes_on(tm
         yield from counting(3)
 
     model = Tape()
-    model.fit_custom(batches(), checkpoint=tmp_path, **QUIET)
+    model.fit_custom(batches(), checkpoint=tmp_path, **EAGER)
     assert (helper.exitcode, model.trained()) == (-signal.SIGTERM, [0, 1, 2])
 
 
@@ -123,7 +123,7 @@ def test_an_event_loop_hears_once_of_each_signal_during_a_run_and_after(tmp_path
     async def main():
         asyncio.get_running_loop().add_signal_handler(number, heard.append, number)
         sender = Interrupter(2, number=number)
-        Tape().fit_custom(counting(3), callbacks=[sender], checkpoint=tmp_path, **QUIET)
+        Tape().fit_custom(counting(3), callbacks=[sender], checkpoint=tmp_path, **EAGER)
         signal.raise_signal(number)
         await asyncio.sleep(0.1)
 
@@ -151,7 +151,7 @@ def test_a_second_ctrl_c_does_not_wait_and_saves_nothing(tmp_path):
 
     survived, before = [], signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
-        Tape().fit_custom(counting(3), callbacks=[after_step(twice)], checkpoint=tmp_path, **QUIET)
+        Tape().fit_custom(counting(3), callbacks=[after_step(twice)], checkpoint=tmp_path, **EAGER)
     assert (survived, list(tmp_path.glob("kerasloop-0*"))) == ([1], [])
     assert signal.getsignal(signal.SIGINT) is before
 
@@ -165,7 +165,7 @@ def test_a_handler_of_the_users_own_runs_after_the_save_and_training_goes_on(tmp
     model, previous = Tape(), signal.signal(signal.SIGTERM, handler)
     try:
         stopper = Interrupter(2, number=signal.SIGTERM)
-        model.fit_custom(counting(5), callbacks=[stopper], checkpoint=tmp_path, **QUIET)
+        model.fit_custom(counting(5), callbacks=[stopper], checkpoint=tmp_path, **EAGER)
     finally:
         assert signal.signal(signal.SIGTERM, previous) is handler
     assert (seen, int(model.count)) == ([(2, 1)], 5)
@@ -174,7 +174,7 @@ def test_a_handler_of_the_users_own_runs_after_the_save_and_training_goes_on(tmp
 def test_off_the_main_thread_no_handler_is_set(tmp_path):
     seen, before = [], signal.getsignal(signal.SIGTERM)
     note = after_step(lambda _: seen.append(signal.getsignal(signal.SIGTERM)))
-    options = {"callbacks": [note], "checkpoint": tmp_path, **QUIET}
+    options = {"callbacks": [note], "checkpoint": tmp_path, **EAGER}
     thread = threading.Thread(target=Tape().fit_custom, args=(counting(1),), kwargs=options)
     thread.start()
     thread.join()

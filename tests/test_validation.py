@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import (
-    QUIET,
+    EAGER,
     Calls,
     after_step,
     assert_close,
@@ -79,7 +79,7 @@ def test_each_set_has_its_own_frequency():
         validation_freq={"a": 2, "b": [1, 4]},
         epochs=4,
         callbacks=[calls],
-        **QUIET,
+        **EAGER,
     )
     seen = [
         "".join(n for n in sets if f"val_{n}_loss" in logs) for _, logs in calls.of("epoch_end")
@@ -99,8 +99,8 @@ def test_a_dict_of_bare_arrays_is_named_inputs():
     model.compile()
     x = {"a": np.full((2, 1), 5.0), "b": np.ones((2, 1))}
     with pytest.warns(UserWarning, match="trainable"):
-        assert model.fit_custom(x, validation_data=x, **QUIET).history["val_loss"] == [4]
-        assert model.fit_custom(x, validation_data={"s": (x,)}, **QUIET).history["val_s_loss"] == [
+        assert model.fit_custom(x, validation_data=x, **EAGER).history["val_loss"] == [4]
+        assert model.fit_custom(x, validation_data={"s": (x,)}, **EAGER).history["val_s_loss"] == [
             4
         ]
 
@@ -123,7 +123,7 @@ def test_with_a_step_count_it_goes_on_and_other_data_restarts():
     with user_warnings() as warned:
         logs = (
             constant_model()
-            .fit_custom(*targets(0), validation_data=sets, validation_steps=2, epochs=5, **QUIET)
+            .fit_custom(*targets(0), validation_data=sets, validation_steps=2, epochs=5, **EAGER)
             .history
         )
     assert (logs["val_once_loss"], logs["val_again_loss"]) == ([1, 4, 9], [1] * 5)
@@ -134,7 +134,7 @@ def test_with_a_step_count_it_goes_on_and_other_data_restarts():
 def test_past_one_gibibyte_the_error_says_to_pass_a_function():
     with pytest.raises(ValueError, match=r"set 'all'.* 1 GiB.* Pass a function"):
         batches = (batch for batch in itertools.repeat(targets(1, rows=1 << 17)))
-        constant_model().fit_custom(*targets(1), validation_data={"all": batches}, **QUIET)
+        constant_model().fit_custom(*targets(1), validation_data={"all": batches}, **EAGER)
 
 
 def test_a_callback_can_stop_a_validation():
@@ -147,7 +147,7 @@ def test_a_callback_can_stop_a_validation():
         validation_data=lambda: one_each(1, 1, 9),
         callbacks=[stopper],
         epochs=2,
-        **QUIET,
+        **EAGER,
     )
     assert history.history["val_loss"] == [1, 1]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import keras
 
-from kerasloop import _keras
-
 HOOKS = tuple(name for name in vars(keras.callbacks.Callback) if name.startswith("on_"))
 
 
 class Forwarder(keras.callbacks.Callback):
+    """Passes every hook on to the callback that it wraps."""
+
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         super().__init__()
         self.callback = callback
@@ -17,7 +17,7 @@ class Forwarder(keras.callbacks.Callback):
     def __init_subclass__(cls) -> None:
         """Sends each hook that the subclass does not define through its `forward`."""
         for name in HOOKS:
-            if _keras.is_default(getattr(cls, name)):
+            if getattr(cls, name) is getattr(keras.callbacks.Callback, name):
                 setattr(cls, name, _forwarding(name))
 
     def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:

@@ -59,13 +59,7 @@ class Managed(Forwarder):
         return f"{name}({monitor})" if isinstance(monitor, str) else name
 
     def stock_state(self) -> dict[str, Any]:
-        names = (
-            n
-            for cls, ns in _keras.CALLBACK_STATE.items()
-            if isinstance(self.inner, cls)
-            for n in ns
-        )
-        return {name: getattr(self.inner, name) for name in names if hasattr(self.inner, name)}
+        return _keras.callback_state(self.inner)
 
     def restore_stock_state(self, state: dict[str, Any]) -> None:
         vars(self.inner).update(state)

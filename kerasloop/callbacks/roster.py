@@ -31,6 +31,8 @@ _RATE_SETTERS = (_stock.LearningRateScheduler, _stock.ReduceLROnPlateau)
 
 
 class Roster:
+    """Calls the hooks, and gathers the callbacks' state for a checkpoint."""
+
     def __init__(self, callbacks: Any, is_chief: bool) -> None:
         given = _flattened(callbacks)
         given = [c for c in given if is_chief or not isinstance(innermost(c), _WRITERS)]
@@ -43,13 +45,6 @@ class Roster:
 
     def has(self, kind: type | tuple[type, ...]) -> bool:
         return any(isinstance(callback.inner, kind) for callback in self._managed)
-
-    @property
-    def may_change_the_step(self) -> bool:
-        """Whether a callback might freeze a layer, say, or set a summary writer."""
-        modules = (type(callback.inner).__module__ for callback in self._managed)
-        is_foreign = any(not module.startswith(("keras.", "kerasloop.")) for module in modules)
-        return is_foreign or self.has((_stock.LambdaCallback, _stock.TensorBoard))
 
     def attach(
         self,
@@ -72,7 +67,7 @@ class Roster:
 
     def batch_hooks(self, phase: str) -> BatchHooks:
         """Made for each epoch, since callbacks may rebind their hooks."""
-        return BatchHooks(self._managed, phase, self._model.steps_per_execution)
+        return BatchHooks(self._managed, phase, self._model)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any], skipped_sets: list[str | None]) -> None:
         for callback in self._managed:
@@ -141,5 +136,5 @@ def _flattened(callbacks: Any) -> list[keras.callbacks.Callback]:
 
 def _managed(callback: keras.callbacks.Callback) -> Managed:
     inner = innermost(callback)
-    general = Monitor if isinstance(inner, _keras.MonitorCallback) else Managed
+    general = Monitor if _keras.is_monitor(inner) else Managed
     return next((kind for kind in _KNOWN if isinstance(inner, kind.stock)), general)(callback)

@@ -15,6 +15,7 @@ class IntervalSaver(Managed):
     """Saves by epoch, or after every so many steps."""
 
     def stock_hearing(self, phase: str) -> Hearing:
+        _keras.attribute(self.inner, _keras.SAVE_DECISION)
         if phase == "train" and self._overrides([_keras.SAVE_DECISION]):
             return Hearing.LIVE
         return (

@@ -17,12 +17,15 @@ from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.checkpoint.store import Saved, Store
 from kerasloop.data import randomness
 from kerasloop.engine.cluster import Cluster
+from kerasloop.engine.traces import drop_traces
 from kerasloop.position import Progress
 from kerasloop.stepper import Stepper
 from kerasloop.validation import Validation
 
 
 class Saver:
+    """Saves the state of a run to its checkpoint folder, and restores it."""
+
     def __init__(
         self,
         options: Checkpoint,
@@ -169,6 +172,7 @@ class Saver:
         own, chiefs = self._own, self._saved.state["workers"][0]
         keras.saving.load_weights(self._model, self._saved.weights)
         model_state.assign_weights(self._model, self._saved.state["altered_weights"])
+        drop_traces(self._model)
         history = self._saved.state["history"]
         self._callbacks.restore(own["stock_callbacks"], own["own_callbacks"], history)
         changed = self._training.runner.effects.variables

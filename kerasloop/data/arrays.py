@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from kerasloop import _keras
 from kerasloop.data.block import Block, Layout
-from kerasloop.data.leaves import COMPOSITES, as_leaf, flatten, is_scipy
+from kerasloop.data.dtypes import floatx
+from kerasloop.data.nesting import flatten
+from kerasloop.data.rows import CompositeRows, by_rows
 from kerasloop.data.source import Position, Source
 
 LIST_OF_BATCHES = (
@@ -27,7 +27,7 @@ class Table:
         leaves: list[Any] = []
         self.skeleton = flatten(_packed(name, x, y, sample_weight), leaves)
         try:
-            leaves = [leaf.tocsr() if is_scipy(leaf) else as_leaf(leaf) for leaf in leaves]
+            leaves = list(map(by_rows, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {name}: {error}") from error
         sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]
@@ -40,7 +40,7 @@ class Table:
         if not sizes[0]:
             raise ValueError(f"Cannot use {name}: it is empty, with arrays of 0 rows.")
         self.rows = range(sizes[0])
-        self.arrays = [a if isinstance(a, np.ndarray) else _keras.sliceable(a) for a in leaves]
+        self.arrays = leaves
 
 
 def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
@@ -94,10 +94,10 @@ class ArraySource(Source):
         block.size = min(count, block.layout.capacity, left // rows)
         chosen = self._chosen(start, start + block.size * rows)
         for column, array in zip(block.columns, self._table.arrays, strict=True):
-            if isinstance(array, np.ndarray):
-                _gather(array, chosen, column[: block.size])
+            if isinstance(array, CompositeRows):
+                column[0] = array[chosen]
             else:
-                column[0] = _composite_rows(array, chosen)
+                _gather(array, chosen, column[: block.size])
         into.append(block)
         self.index += block.size
         self.drained = self.index == self.length
@@ -122,17 +122,21 @@ class ArraySource(Source):
             return slice(self._rows.start + start, self._rows.start + stop)
         if self._pass_order is None:
             order = self._order(len(self._rows))
-            if self._shuffle == "batch":
-                order = order[np.argsort(order // self._batch_size, kind="stable")]
-            self._pass_order = order
+            self._pass_order = self._in_chunks(order) if self._shuffle == "batch" else order
         return self._pass_order[start:stop] + self._rows.start
+
+    def _in_chunks(self, order: np.ndarray) -> np.ndarray:
+        """Keeps each row in its batch. The batches change places, but a short one stays last."""
+        full = len(self._rows) // self._batch_size
+        places = np.append(self._order(full, salt=1) if self.moves_chunks else range(full), full)
+        return order[np.argsort(places[order // self._batch_size], kind="stable")]
 
     def _layout(self, rows: int) -> Layout:
         if rows not in self._layouts:
             sample = [
-                array[:rows]
-                if isinstance(array, np.ndarray)
-                else _composite_rows(array, slice(0, rows))
+                array[0:rows]
+                if isinstance(array, CompositeRows)
+                else np.empty((rows, *array.shape[1:]), array.dtype)
                 for array in self._table.arrays
             ]
             layout = Layout.of(self._table.skeleton, sample)
@@ -144,19 +148,14 @@ def _cast(kind: Any) -> Any:
     if not isinstance(kind, np.dtype):
         return kind
     # "V" is how NumPy sees bfloat16.
-    return np.dtype(keras.config.floatx()) if kind.kind in "fV" else kind.newbyteorder("=")
+    return floatx() if kind.kind in "fV" else kind.newbyteorder("=")
 
 
-def _gather(array: np.ndarray, chosen: slice | np.ndarray, batches: np.ndarray) -> None:
+def _gather(array: Any, chosen: slice | np.ndarray, batches: np.ndarray) -> None:
     rows = batches.reshape(batches.shape[0] * batches.shape[1], *array.shape[1:])
     # `take` saves a copy, but would copy the whole of an array that is not laid out plainly.
-    plain = array.flags.c_contiguous and array.flags.aligned and array.dtype == rows.dtype
-    if plain and isinstance(chosen, np.ndarray):
+    plain = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+    if plain and array.dtype == rows.dtype and isinstance(chosen, np.ndarray):
         np.take(array, chosen, axis=0, out=rows, mode="clip")
     else:
         rows[...] = array[chosen]
-
-
-def _composite_rows(array: Any, chosen: slice | np.ndarray) -> tf.RaggedTensor | tf.SparseTensor:
-    rows = array[chosen]
-    return rows if isinstance(rows, COMPOSITES) else as_leaf(rows)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasloop.data.leaves import Skeleton, unflatten
+from kerasloop.data.nesting import Skeleton, unflatten
 
 MAX_BLOCK_STEPS = 512
 MAX_BLOCK_BYTES = 4 << 20
@@ -127,6 +127,15 @@ class Block:
 
     def batch(self, index: int) -> Any:
         return unflatten(self.layout.skeleton, iter(self.tensors(index)))
+
+    @functools.cached_property
+    def finite_batches(self) -> int:
+        """How many batches come before the first that holds NaN or an infinity."""
+        finite = np.ones(self.size, bool)
+        for column in self.columns:
+            if isinstance(column, np.ndarray) and column.dtype.kind in "fV":
+                finite &= np.isfinite(column[: self.size]).reshape(self.size, -1).all(axis=1)
+        return self.size if finite.all() else int(finite.argmin())
 
     def content(self, index: int) -> bytes:
         """Returns the values of one batch, to be measured or compared."""

@@ -5,11 +5,11 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block
-from kerasloop.data.class_weights import ClassWeights
+from kerasloop.data.narrowing import narrowed
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Position, Source
 from kerasloop.signals import Signals
@@ -37,15 +37,15 @@ class Feed:
         source: Source,
         signals: Signals,
         randomness: SourceRandomness | None = None,
-        class_weights: ClassWeights | None = None,
+        transforms: Sequence[Callable[[Block], Block]] = (),
     ) -> None:
         self.source = source
         self.randomness = randomness
         self.exhausted = False  # The source has ended for good.
         self._signals = signals
-        self._class_weights = class_weights
+        self._transforms = transforms
         self._queue: collections.deque[Block] = collections.deque()
-        self._head: Block | None = None  # The first block of the queue, with its class weights.
+        self._head: Block | None = None  # The first block of the queue, transformed.
         self._offset = 0  # Batches used of it.
         self._error: BaseException | None = None  # Raised once the queue is used up.
         self._position = Position()
@@ -93,7 +93,9 @@ class Feed:
             return None
         if self._head is None:
             block = self._queue[0]
-            self._head = self._class_weights.added_to(block) if self._class_weights else block
+            for transform in self._transforms:
+                block = transform(block)
+            self._head = block
         stop = min(self._head.size, self._offset + min(room, self._left))
         return Span(self._head, self._offset, int(stop))
 
@@ -148,9 +150,10 @@ class Feed:
 
     def begin_with(self, leftover: Leftover, saved: dict[str, Any] | None) -> None:
         # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
-        if saved and (saved["index"], saved["fingerprint"]) == (
-            leftover.batches_used,
-            self._fingerprint(leftover.last_used),
+        if (
+            saved
+            and saved["index"] == leftover.batches_used
+            and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
         ):
             self.source.index, self._last_used = leftover.batches_used, leftover.last_used
         for block in leftover.blocks:
@@ -164,8 +167,6 @@ class Feed:
 
     def keep_position(self) -> None:
         self.source.keeps_marks = True
-        if self.randomness:
-            self.randomness.watching = True
 
     def description(self) -> dict[str, Any]:
         return {"batch size": self._first_rows, **self.source.description()}
@@ -180,13 +181,15 @@ class Feed:
             "fingerprint": self._fingerprint(self._last_used),
             "next_fingerprint": self._next_fingerprint(),
             "order_seed": self.source.order_seed,
+            "moves_chunks": self.source.moves_chunks,
             "origin": self.randomness.origin if self.randomness else None,
-            "drawn_from": sorted(self.randomness.drawn_from) if self.randomness else [],
+            "drawn_from": sorted(self._generators_read_ahead()),
         }
 
     def rewind_randomness(self, state: dict[str, Any]) -> None:
         """Makes the first batch the one that the saved run began with. Call before reading."""
         self.source.order_seed = state["order_seed"] if self.source.order_seed is not None else None
+        self.source.moves_chunks = state.get("moves_chunks", False)
         if self.randomness and state["origin"]:
             if self._last_used is None:
                 self.randomness.begin_at(state["origin"])
@@ -216,13 +219,20 @@ class Feed:
         self._first_rows = self._first_rows or 1
         self._pass_had_batches = self.source.index > 0
         self._expected = state["next_fingerprint"]
-        if self._fingerprint(self._last_used) != state["fingerprint"]:
+        if not self._has_fingerprint(self._last_used, state["fingerprint"]):
             warnings.warn(
                 f"This resume is not exact: read again, {self.source.name} did not give the same "
                 "batches. Call `keras.utils.set_random_seed` before you make it and seed any "
                 "generator of its own, or give it `state_dict()` and `load_state_dict()`.",
                 stacklevel=2,
             )
+
+    def _generators_read_ahead(self) -> set[str]:
+        """Returns the global generators that the source may have moved past the position."""
+        is_ahead = self._queue or self._error or self.source.drained
+        if self.randomness and (is_ahead or self.source.reads_in_background):
+            return self.randomness.drawn_from
+        return set()
 
     def _next_fingerprint(self) -> int | None:
         """A batch that was read ahead can show whether a source's own state is enough."""
@@ -232,7 +242,7 @@ class Feed:
 
     def _check_expected(self, block: Block) -> None:
         expected, self._expected = self._expected, None
-        if expected is not None and block.fingerprint(0) != expected:
+        if expected is not None and expected not in _fingerprints(block, 0):
             warnings.warn(
                 f"This resume is not exact: after `load_state_dict`, {self.source.name} did not "
                 "go on with the same batch. Its state must count the batch just drawn and hold "
@@ -268,6 +278,9 @@ class Feed:
     def _fingerprint(self, used: tuple[Block, int] | None) -> int | None:
         return used[0].fingerprint(used[1]) if used and self.source.replays else None
 
+    def _has_fingerprint(self, used: tuple[Block, int] | None, saved: int | None) -> bool:
+        return saved in _fingerprints(*used) if used and self.source.replays else saved is None
+
     def _drop_queue(self) -> None:
         self._queue.clear()
         self._head, self._offset, self._error = None, 0, None
@@ -279,3 +292,8 @@ class Feed:
     def _in_source(self) -> Iterator[None]:
         with self.randomness.active() if self.randomness else contextlib.nullcontext():
             yield
+
+
+def _fingerprints(block: Block, index: int) -> set[int]:
+    """A checkpoint may hold the fingerprint of a float64 batch as it was after narrowing."""
+    return {block.fingerprint(index), narrowed(block).fingerprint(index)}

@@ -1,65 +1,35 @@
-"""Taking a batch apart into arrays, and putting it together again."""
+"""Turning one leaf of a batch, from any library, into an array that a block can hold."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-# The nesting of a batch, in a form that can be hashed: LEAF, None or (type, keys, children).
-Skeleton = Any
-LEAF = "array"
-COMPOSITES = (tf.RaggedTensor, tf.SparseTensor)
-_SCALARS = (int, float, str, bytes, np.generic)
-
-
-def flatten(value: Any, leaves: list[Any]) -> Skeleton:
-    """Appends the arrays in `value` to `leaves`. Lists become tuples, as in `fit`."""
-    if isinstance(value, tuple) or (isinstance(value, list) and not _is_written_array(value)):
-        kind = type(value) if hasattr(value, "_fields") else tuple
-        return kind, None, tuple([flatten(item, leaves) for item in value])
-    if value is None:
-        return None
-    if type(value) is not np.ndarray and isinstance(value, Mapping):
-        ordered = isinstance(value, OrderedDict)
-        keys = tuple(value if ordered else sorted(value))
-        children = tuple([flatten(value[key], leaves) for key in keys])
-        return OrderedDict if ordered else dict, keys, children
-    leaves.append(value)
-    return LEAF
-
-
-def unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
-    if skeleton is None:
-        return None
-    if skeleton == LEAF:
-        return next(leaves)
-    kind, keys, children = skeleton
-    items = [unflatten(child, leaves) for child in children]
-    if keys is not None:
-        return kind(zip(keys, items, strict=True))
-    return tuple(items) if kind is tuple else kind(*items)
-
-
-def describe(skeleton: Skeleton) -> str:
-    return repr(unflatten(skeleton, iter(lambda: LEAF, None))).replace(repr(LEAF), LEAF)
-
-
-def _is_written_array(value: Any) -> bool:
-    """Tells a list of numbers or strings, however nested, from a list of arrays."""
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, _SCALARS)
+from kerasloop.data.dtypes import from_objects
+from kerasloop.data.frames import FrameRows
+from kerasloop.data.nesting import COMPOSITES, SCALARS
 
 
 def is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") or isinstance(value, COMPOSITES) or is_scipy(value)
+    """Tells rows of data from a source of batches."""
+    if hasattr(value, "__array__") or isinstance(value, COMPOSITES):
+        return True
+    is_flat = isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], SCALARS)
+    return is_scipy(value) or _is_jax_sparse(value) or _is_column(value) or is_flat
 
 
 def is_scipy(value: Any) -> bool:
     return hasattr(value, "tocsr")
+
+
+def _is_jax_sparse(value: Any) -> bool:
+    return type(value).__module__.startswith("jax.experimental.sparse")
+
+
+def _is_column(value: Any) -> bool:
+    """Tells a column of a Hugging Face dataset."""
+    return isinstance(value, Sequence) and type(value).__module__.startswith("datasets.")
 
 
 def as_leaf(value: Any) -> Any:
@@ -70,29 +40,26 @@ def as_leaf(value: Any) -> Any:
         return value
     if is_scipy(value):
         entries = value.tocoo()
-        indices = np.stack([entries.row, entries.col], axis=1)
-        return tf.sparse.reorder(tf.SparseTensor(indices, entries.data, entries.shape))
+        return _sparse(np.stack([entries.row, entries.col], axis=1), entries.data, entries.shape)
+    if _is_jax_sparse(value):
+        entries = value.to_bcoo() if hasattr(value, "to_bcoo") else value
+        entries = entries.update_layout(n_batch=0, n_dense=0).sum_duplicates()
+        indices = np.asarray(entries.indices)
+        real = (indices < value.shape).all(axis=1)  # JAX pads with indices past the end.
+        return _sparse(indices[real], np.asarray(entries.data)[real], value.shape)
+    if _is_column(value):
+        return as_leaf(value[:])
     if hasattr(value, "iloc"):
-        array = value.to_numpy()
-        array = array.reshape(len(array), 1) if array.ndim == 1 else array  # as `fit` has a Series
-    elif hasattr(value, "detach"):
-        array = value.detach().cpu().numpy()
-    else:
-        array = np.asarray(value)
-    if array.dtype.kind in "US":
+        return FrameRows(value)[:]
+    array = value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+    if array.dtype.kind in "UST":
         return array.astype(object)
     if array.dtype.kind == "O":
-        return _from_objects(array)
+        return from_objects(array)
     if array.dtype.kind in "mM" or array.dtype.names:
         raise TypeError(f"expected numbers or strings, but an array has the type {array.dtype}")
     return array
 
 
-def _from_objects(array: np.ndarray) -> np.ndarray:
-    types = set(map(type, array.flat))
-    if all(issubclass(kind, str | bytes) for kind in types):
-        return array
-    if all(issubclass(kind, int | float | np.number | np.bool_) for kind in types):
-        return array.astype(keras.config.floatx())
-    names = ", ".join(sorted(kind.__name__ for kind in types))
-    raise TypeError(f"expected only numbers or only strings in one array, but found {names}")
+def _sparse(indices: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> tf.SparseTensor:
+    return tf.sparse.reorder(tf.SparseTensor(indices.astype(np.int64), values, shape))

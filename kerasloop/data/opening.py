@@ -6,10 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasloop.data.grain import GrainSource
 from kerasloop.data.leaves import is_array
 from kerasloop.data.pydataset import PyDatasetSource
 from kerasloop.data.source import Source
-from kerasloop.data.streams import Expectations, GrainSource, StreamSource
+from kerasloop.data.streams import Expectations, StreamSource
 from kerasloop.data.tfdata import DatasetSource
 
 

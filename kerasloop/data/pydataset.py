@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasloop.data.block import Block
+from kerasloop.data.nesting import Skeleton
 from kerasloop.data.source import Position
 from kerasloop.data.streams import Expectations, StreamSource
 
@@ -17,10 +19,13 @@ _dataset_of_this_worker: Any = None
 
 
 class PyDatasetSource(StreamSource):
+    """Reads batches by index, so it can shuffle them."""
+
     def __init__(
         self, name: str, data: keras.utils.PyDataset, expectations: Expectations, shuffle: bool
     ) -> None:
         super().__init__(name, data, expectations)
+        self.reads_in_background = data.workers > 1 and not data.use_multiprocessing
         if shuffle and not self.endless:
             self._shuffle_passes()
 
@@ -52,6 +57,10 @@ class PyDatasetSource(StreamSource):
         if workers > 1 or (workers and self.data.use_multiprocessing):
             return _from_workers(self.data, iter(indices))
         return (self.data[index] for index in indices)
+
+    def _take_apart(self, batch: Any) -> tuple[Skeleton, list[Any]]:
+        packs = self._expectations.packs_arrays and isinstance(batch, np.ndarray)
+        return super()._take_apart((batch,) if packs else batch)
 
 
 def _from_workers(dataset: keras.utils.PyDataset, indices: Iterator[int]) -> Iterator[Any]:

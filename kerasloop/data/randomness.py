@@ -12,23 +12,54 @@ from kerasloop import _keras
 
 States = dict[str, Any]
 
+MODULES = {"numpy": "`np.random`", "python": "`random`"}
+
 
 def capture() -> States:
+    """Returns the states as plain data, which `==` can compare and a checkpoint can hold."""
     version, words, spare = random.getstate()
-    name, key, *rest = np.random.get_state()
     return {
-        "numpy": (name, key.tobytes(), *rest),  # type: ignore[attr-defined]
+        "numpy": _numpy_state(),
         "python": (version, np.array(words, np.uint32).tobytes(), spare),
     }
 
 
+def _numpy_state() -> Any:
+    state = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return _without_arrays(state)
+    key, place = state["state"]["key"], state["state"]["pos"]
+    return "MT19937", key.tobytes(), place, state["has_gauss"], state["gauss"]
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
 def restore(states: States) -> None:
-    if "numpy" in states:
+    if isinstance(states.get("numpy"), dict):
+        np.random.set_state(states["numpy"])
+    elif "numpy" in states:
         name, key, place, has_spare, spare = states["numpy"]
         np.random.set_state((name, np.frombuffer(key, np.uint32), place, has_spare, spare))
     if "python" in states:
         version, words, spare = states["python"]
         random.setstate((version, tuple(np.frombuffer(words, np.uint32).tolist()), spare))
+
+
+@contextlib.contextmanager
+def noting_draws(drawn_from: set[str]) -> Iterator[None]:
+    """Adds the names of the generators that are drawn from meanwhile."""
+    before = random.getstate(), _numpy_state()
+    try:
+        yield
+    finally:
+        if random.getstate() != before[0]:
+            drawn_from.add("python")
+        if _numpy_state() != before[1]:
+            drawn_from.add("numpy")
 
 
 class SourceRandomness:
@@ -40,37 +71,40 @@ class SourceRandomness:
     """
 
     def __init__(self, private: str | None = None) -> None:
-        self.watching = False  # Set when a checkpoint needs the next two.
         self.origin: States | None = None  # The generators just before the first batch.
-        self.drawn_from: set[str] = set()
+        self.drawn_from: set[str] = set()  # The global generators that the source uses.
+        self.is_private = private is not None
         self._seed_generator = None
-        self._private = private
         self._own: States | None = None
         if private is not None:
             self.origin = self._own = _derived(private)
 
     def begin_at(self, origin: States) -> None:
         self.origin = origin
-        if self._private is None:
-            restore(origin)
-        else:
+        if self.is_private:
             self._own = origin
+        else:
+            restore(origin)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        outer = capture() if self.watching or self._own else None
-        self.origin = self.origin or outer
-        restore(self._own or {})
+        self.origin = self.origin or capture()
         outer_seeds = _keras.swap_global_seed_generator(self._seed_generator)
+        try:
+            with self._own_streams() if self.is_private else noting_draws(self.drawn_from):
+                yield
+        finally:
+            self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
+
+    @contextlib.contextmanager
+    def _own_streams(self) -> Iterator[None]:
+        outer = capture()
+        restore(self._own or {})
         try:
             yield
         finally:
-            self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
-            if outer and self._own:
-                self._own = capture()
-                restore(outer)
-            elif outer:
-                self.drawn_from.update(k for k, state in capture().items() if state != outer[k])
+            self._own = capture()
+            restore(outer)
 
 
 def _derived(name: str) -> States:

@@ -28,9 +28,11 @@ class Source(abc.ABC):
     shapes_vary: bool | None = None  # In more than the batch size. None if nobody can tell.
     replays = False  # Whether `seek` reads everything again.
     runs_user_code = True
+    reads_in_background = False  # On threads of its own, however little is asked of it.
     may_be_batches = False  # A list of arrays, which the user may have meant as batches.
     keeps_marks = False  # Set when a checkpoint may ask for a position.
     order_seed: int | None = None  # Set if the source is shuffled here.
+    moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -67,6 +69,6 @@ class Source(abc.ABC):
         # `keras.utils.set_random_seed` seeds NumPy's global generator.
         self.order_seed = int(np.random.randint(2**31 - 1))
 
-    def _order(self, size: int) -> np.ndarray:
-        assert self.order_seed is not None
-        return np.random.default_rng([self.order_seed, self.passes]).permutation(size)
+    def _order(self, size: int, salt: int | None = None) -> np.ndarray:
+        seed = [part for part in (self.order_seed, self.passes, salt) if part is not None]
+        return np.random.default_rng(seed).permutation(size)

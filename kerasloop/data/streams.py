@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import numpy as np
 
 from kerasloop.data import randomness
-from kerasloop.data.block import Block, Layout
-from kerasloop.data.leaves import Skeleton, as_leaf, describe, flatten, unflatten
+from kerasloop.data.block import Block, Layout, Shape
+from kerasloop.data.leaves import as_leaf
+from kerasloop.data.nesting import Skeleton, describe, flatten, is_tuple, leaf_count
 from kerasloop.data.source import Position, Source
 
+ENDLESS_LENGTH = 2**40  # Libraries write "endless" as `sys.maxsize`, and then divide it by batches.
 _END = object()
 _REPLAY_SECONDS = 0.1
 
@@ -25,8 +26,8 @@ _REPLAY_SECONDS = 0.1
 class Expectations:
     """What the model wants of a batch."""
 
-    keeps_float64: bool  # Otherwise it becomes Keras's `floatx`.
     rows_match: bool  # Targets and weights need a row for each row of the inputs.
+    packs_arrays: bool  # A `PyDataset`'s bare array `x` becomes `(x,)`, as in `fit`.
 
 
 class StreamSource(Source):
@@ -36,13 +37,15 @@ class StreamSource(Source):
         super().__init__(name)
         self.data = data
         self.restarts = not isinstance(data, Iterator)
-        self.length, self.endless = self._measure()
+        length, self.endless = self._measure()
+        self.endless |= (length or 0) >= ENDLESS_LENGTH
+        self.length = None if self.endless else length
         self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self.replays = not self._has_state
         self._expectations = expectations
         self._iterator: Iterator[Any] | None = None
         self._skeleton: Skeleton = None
-        self._first_description = {"number of batches": self.length}
+        self._first_description = {"number of batches": length}
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
@@ -174,28 +177,28 @@ class StreamSource(Source):
         if not any(len(leaf.shape) for leaf in leaves):
             raise ValueError(
                 f"Expected arrays with a row for each sample, but {self._where()} has none: "
-                f"{unflatten(skeleton, iter(leaves))!r}."
+                f"{describe(skeleton)} with the values {leaves!r}."
             )
-        if self._skeleton not in (None, skeleton):
+        self._skeleton = self._skeleton or skeleton
+        if self._skeleton != skeleton:
             raise ValueError(
                 f"All batches must have one structure, but {self._where()} is "
                 f"{describe(skeleton)} and those before it were {describe(self._skeleton)}."
             )
-        self._skeleton = skeleton
-        if self._expectations.rows_match:
-            self._check_rows(unflatten(skeleton, iter(leaves)))
-        layout = Layout.of(skeleton, leaves)
-        return dataclasses.replace(layout, kinds=tuple(map(self._cast, layout.kinds)))
+        layout = Layout.of(self._skeleton, leaves)  # The first batch gives a dict its order.
+        if self._expectations.rows_match and is_tuple(skeleton):
+            self._check_rows(layout)
+        return dataclasses.replace(layout, kinds=tuple(map(_native, layout.kinds)))
 
-    def _check_rows(self, batch: Any) -> None:
-        if not isinstance(batch, tuple):
-            return
-        if len(batch) > 3:
+    def _check_rows(self, layout: Layout) -> None:
+        _, _, parts = layout.skeleton
+        if len(parts) > 3:
             raise ValueError(
                 "Expected `x`, `(x, y)` or `(x, y, sample_weight)`, but "
-                f"{self._where()} has {len(batch)} parts."
+                f"{self._where()} has {len(parts)} parts."
             )
-        inputs, others = _row_counts(batch[0]), _row_counts(batch[1:])
+        count = leaf_count(parts[0])
+        inputs, others = _row_counts(layout.shapes[:count]), _row_counts(layout.shapes[count:])
         # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
         if len(inputs) == 1 and others - inputs:
             raise ValueError(
@@ -203,31 +206,10 @@ class StreamSource(Source):
                 f"{inputs.pop()} rows of inputs and {sorted(others)} of the others."
             )
 
-    def _cast(self, kind: Any) -> Any:
-        if not isinstance(kind, np.dtype):
-            return kind
-        kind = kind.newbyteorder("=") if not kind.isnative else kind
-        if kind == np.float64 and not self._expectations.keeps_float64:
-            return np.dtype(keras.config.floatx())
-        return kind
+
+def _native(kind: Any) -> Any:
+    return kind.newbyteorder("=") if isinstance(kind, np.dtype) and not kind.isnative else kind
 
 
-def _row_counts(part: Any) -> set[int]:
-    leaves: list[Any] = []
-    flatten(part, leaves)
-    return {leaf.shape[0] for leaf in leaves if len(leaf.shape)}
-
-
-class GrainSource(StreamSource):
-    """Grain keeps its position in the iterator, and every pass is like the first."""
-
-    def __init__(self, name: str, data: Any, expectations: Expectations) -> None:
-        super().__init__(name, data, expectations)
-        self.replays = False
-
-    def _state(self) -> Any:
-        return None if self._iterator is None else self._iterator.get_state()  # type: ignore[attr-defined]
-
-    def _load_state(self, state: Any) -> None:
-        if state is not None:
-            self._current_iterator().set_state(state)  # type: ignore[attr-defined]
+def _row_counts(shapes: tuple[Shape, ...]) -> set[int]:
+    return {shape[0] or 0 for shape in shapes if shape}

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from kerasloop import _keras
 from kerasloop.data.block import Block, Layout
+from kerasloop.data.nesting import has_record, unflatten
 from kerasloop.data.streams import Expectations, StreamSource
 
 _FULL, _ENDED, _CHANGED = range(3)
@@ -17,6 +18,10 @@ _ALIKE_BEFORE_BULK = 8  # So many batches of one shape suggest that more will fo
 
 
 class DatasetSource(StreamSource):
+    """Reads batch by batch until several have one shape, and then in bulk."""
+
+    reads_in_background = True
+
     def __init__(self, name: str, data: tf.data.Dataset, expectations: Expectations) -> None:
         super().__init__(name, data, expectations)
         specs = tf.nest.flatten(data.element_spec)
@@ -78,12 +83,13 @@ class DatasetSource(StreamSource):
         for block in into[known:]:
             if block.layout != self._layout:
                 self._layout, self._alike = block.layout, 0
-            if self._dense and block.layout.capacity > 1:
+            # A `tf.function` cannot take an iterator of dataclasses.
+            if self._dense and block.layout.capacity > 1 and not has_record(block.layout.skeleton):
                 self._alike += block.size
 
     def _read_bulk(self, into: list[Block], layout: Layout, count: int) -> None:
         if self._bulk is None or self._bulk.layout != layout:
-            self._bulk = _Bulk(layout, tf.nest.flatten(self.data.element_spec))
+            self._bulk = _Bulk(layout)
         try:
             status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
         finally:
@@ -100,17 +106,20 @@ class DatasetSource(StreamSource):
 class _Bulk:
     """Batches collect in variables, which keep them even if the pipeline then fails."""
 
-    def __init__(self, layout: Layout, specs: list[tf.TensorSpec]) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
         with tf.device("CPU"):
             self._size = _keras.plain_variable(initial_value=tf.constant(0))
             self._columns = [
-                _keras.plain_variable(initial_value=tf.zeros((layout.capacity, *shape), spec.dtype))
-                for shape, spec in zip(layout.shapes, specs, strict=True)
+                _keras.plain_variable(initial_value=tf.zeros((layout.capacity, *shape), kind))
+                for shape, kind in zip(layout.shapes, layout.kinds, strict=True)
             ]
+        # Nested like a batch, so that each leaf meets its own column in whatever order it comes.
+        self._nested = unflatten(layout.skeleton, iter(self._columns))
 
     def fill(self, iterator: Any, count: int) -> tuple[int, list[tf.Tensor] | None]:
-        status, last = _filler()(iterator, self._columns, self._size, tf.constant(count))
+        columns = tf.nest.flatten(self._nested)
+        status, last = _filler()(iterator, columns, self._size, tf.constant(count))
         return int(status), tf.nest.flatten(last.get_value()) if status == _CHANGED else None
 
     def take(self, first: int) -> Block:

@@ -1,10 +1,11 @@
 """Which engine runs a step. Never the clock decides, so that a seeded run repeats."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
+from kerasloop import _keras
 from kerasloop.engine.analysis import CONVOLUTIONS, PRODUCTS, RANDOM_NUMBERS, RECURRENCE, Analysis
 
 ENGINES = ("auto", "xla", "graph", "eager")
@@ -15,11 +16,13 @@ BREAK_EVEN = {PRODUCTS: 5_000_000, RECURRENCE: 30_000, CONVOLUTIONS: 3_000, RAND
 
 
 class Choice(NamedTuple):
+    """An engine, and why it runs."""
+
     engine: str
     reason: str
 
 
-def asked_engine(model: keras.Model, engine: str, jit_compile: Any) -> Choice | None:
+def asked_engine(model: keras.Model, engine: str) -> Choice | None:
     """Returns the engine that the user named, here or in `compile`."""
     if engine != "auto":
         return Choice(engine, f"engine={engine!r}")
@@ -27,10 +30,10 @@ def asked_engine(model: keras.Model, engine: str, jit_compile: Any) -> Choice | 
         return Choice("eager", "run_eagerly=True")
     if tf.config.functions_run_eagerly():
         return Choice("eager", "run_functions_eagerly(True)")
-    if model.jit_compile and not (jit_compile == "auto" and _has_accelerator()):
-        return Choice("xla", "jit_compile=True")
-    if jit_compile is False:
-        return Choice("graph", "jit_compile=False")
+    # Keras keeps only its verdict. What the mixin did not see shows only if it differs from that.
+    is_stated = model._kerasloop.jit_compile not in (None, "auto")
+    if is_stated or model.jit_compile != _keras.automatic_jit_compile(model):
+        return Choice("xla" if model.jit_compile else "graph", f"jit_compile={model.jit_compile}")
     return None
 
 

@@ -12,10 +12,10 @@ import tensorflow as tf
 from kerasloop import _keras
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block, Layout
 from kerasloop.data.feed import Span
-from kerasloop.data.leaves import unflatten
+from kerasloop.data.nesting import unflatten
 from kerasloop.engine.analysis import Analysis, analyse
-from kerasloop.engine.bounds import indices_in_range
 from kerasloop.engine.effects import Effects
+from kerasloop.engine.guards import is_good_batch, unchecked_operation
 
 Step = Callable[[Any], Any]
 
@@ -49,6 +49,8 @@ def flat_logs(logs: Any) -> dict[str, Any]:
 
 
 class Program:
+    """One trace of a step, and the loops that call it."""
+
     def __init__(self, step: Step, signature: Layout, for_xla: bool) -> None:
         self._for_xla = for_xla
         self.names: list[str] = []  # Of the logs that are single numbers.
@@ -67,6 +69,7 @@ class Program:
             numbers = [tf.cast(logs.pop(key), tf.float64) for key in self.names]
             return tf.stack(numbers) if numbers else tf.zeros(0, tf.float64), logs
 
+        # As in `fit`, `tf.function` throws away a trace that made variables, and traces again.
         self._step = tf.function(traced, autograph=False).get_concrete_function(*signature.specs())
         self.other_names = list(self._step.structured_outputs[1])
 
@@ -77,6 +80,11 @@ class Program:
     @functools.cached_property
     def effects(self) -> Effects:
         return Effects.of_trace(self._step.graph, self.analysis.stateful_random)
+
+    @functools.cached_property
+    def unchecked(self) -> str | None:
+        """An operation that would take bad data without a word under XLA."""
+        return unchecked_operation(self._step, self._signature.specs())
 
     @property
     def suits_graph(self) -> bool:
@@ -93,7 +101,7 @@ class Program:
     def xla_refusal(self, block: Block) -> str | None:
         """Returns why XLA cannot run this step on such batches, or None."""
         if block.layout not in self._refusals:
-            self._refusals[block.layout] = self._obstacle() or self._compile_error(block)
+            self._refusals[block.layout] = self.obstacle() or self._compile_error(block)
         return self._refusals[block.layout]
 
     def prepare(self, span: Span, engine: str, halts_on_nan: bool) -> Callable[[], Outcome]:
@@ -109,7 +117,8 @@ class Program:
         inputs = [tf.constant(control), *block.stacked(padded=engine == "xla")]
         return functools.partial(self._run_loop, self._loops[engine], inputs, start)
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
+        """Returns why XLA cannot run this step, as far as its trace shows."""
         if not self._signature.stacks:
             return "its batches hold strings, or ragged or sparse tensors"
         others = tf.nest.flatten(self._step.structured_outputs[1])
@@ -144,7 +153,7 @@ class Program:
             def may_run(index: tf.Tensor) -> tf.Tensor:
                 if not xla:
                     return index < stop
-                return (index < stop) & indices_in_range(
+                return (index < stop) & is_good_batch(
                     self._step, batch(tf.maximum(tf.minimum(index, stop - 1), 0))
                 )
 

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import logging
 import threading
 import time
@@ -18,17 +17,22 @@ import tensorflow as tf
 from kerasloop import _keras
 from kerasloop.data.block import Block, Layout
 from kerasloop.data.feed import Span
-from kerasloop.engine.choice import Choice, faster_engine
+from kerasloop.data.source import Source
+from kerasloop.engine.choice import Choice, asked_engine, faster_engine
 from kerasloop.engine.effects import Effects
+from kerasloop.engine.guards import trusting_optimizers
 from kerasloop.engine.program import Outcome, Program, flat_logs
 from kerasloop.engine.recurrence import lean_loops
 from kerasloop.engine.replicas import StrategyReplicas
 from kerasloop.engine.scaling import warning_if_unscaled
 from kerasloop.engine.shapes import ShapeHistory
+from kerasloop.engine.traces import Traces, traces_of
 from kerasloop.updates.building import (
+    build_by_tracing,
     build_for_training,
+    building_outside_trace,
     mark_built,
-    trace_without_building,
+    optimizers_idle,
     variables_outside_trace,
 )
 from kerasloop.variables import attribute_optimizers, preserved, unsaved_variables
@@ -47,28 +51,31 @@ class Job:
     steps: int
     log_names: list[str]
     program: Program | None = None
+    engine: str = "eager"
 
 
 class Runner:
-    def __init__(
-        self, model: keras.Model, step: str, asked: Choice | None, shapes_vary: bool | None
-    ) -> None:
-        self.engine = asked.engine if asked and asked.engine == "eager" else None
+    """Chooses the engine, finds or makes the trace, and times the steps."""
+
+    def __init__(self, model: keras.Model, step: str, engine: str, source: Source) -> None:
+        self.engine: str | None = None  # Not known before the first trace, unless it is eager.
         self.step_seconds = 0.0  # Not known before the first step.
         self.watches_eager_step = False  # Set when a checkpoint will ask for `effects`.
         self._first_program: Program | None = None
         self._eager_effects = Effects()
         self._model = model
         self._step_name = step
-        self._asked = asked
+        self._source = source
+        self._engine_argument = engine
+        self._asked: Choice | None = None
+        self._last_traces: Traces | None = None
         self._strategy = _keras.strategy_of(model)
-        self._shapes = ShapeHistory(exact_rows=self._strategy is not None)
-        self._shapes_vary = _declares_varying_shapes(model) if shapes_vary is None else shapes_vary
+        declared = source.shapes_vary
+        self._shapes_vary = _declares_varying_shapes(model) if declared is None else declared
         self._checks_scaling = step == "train_step" and model._has_own_step(step)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kerasloop")
         self._device = _keras.device_scope()
-        if asked and self.engine:
-            self._choose(asked)
+        self._ask()
 
     @property
     def comfortable_steps(self) -> int:
@@ -83,21 +90,33 @@ class Runner:
 
     def prepare(self, span: Span, halts_on_nan: bool) -> Job:
         """Traces and compiles whatever is missing, and moves nothing."""
+        if (traces := traces_of(self._model, self._step_name)) is not self._last_traces:
+            self._last_traces = traces
+            self._ask()  # A callback may have compiled the model again.
         if self.engine == "eager":
             run = self._run_watched if self.watches_eager_step else self._run_eagerly
             return Job(lambda: run(span.block.batch(span.start)), 1, [])
-        signature = self._shapes.signature(span.block.layout)
-        exact = signature == span.block.layout
-        program = self._program(signature, self._may_use_xla(exact))
-        if self.engine != "graph":
-            self._decide(program, span.block, exact)
-            program = self._program(signature, self.engine == "xla")
-        assert self.engine
-        call = program.prepare(span, self.engine, halts_on_nan)
-        if self.engine == "xla":
+        block = span.block
+        signature = self._shapes.signature(block.layout)
+        exact = signature == block.layout
+        # A short last batch of a new size is not worth compiling, nor worth leaving XLA for.
+        is_last = block.first + span.start + 1 == self._source.length
+        if self.engine == "xla" and not (self._asked or exact) and is_last:
+            engine = "graph"
+        else:
+            if self.engine != "graph":
+                program = self._program(signature, block.layout, self._may_use_xla(exact))
+                self._decide(program, span, exact)
+            assert self.engine
+            engine = self.engine
+        program = self._program(signature, block.layout, engine == "xla")
+        if engine == "xla" and not self._asked:
+            span = span._replace(stop=min(span.stop, block.finite_batches))
+        call = program.prepare(span, engine, halts_on_nan)
+        if engine == "xla":
             call = _or_on_graph(call, program, span)
-        steps = span.stop - span.start if program.loops or self.engine == "xla" else 1
-        return Job(call, steps, program.names + program.other_names, program)
+        steps = span.stop - span.start if program.loops or engine == "xla" else 1
+        return Job(call, steps, program.names + program.other_names, program, engine)
 
     def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> Outcome:
         """The steps go to another thread, so that the user's source stays on this one."""
@@ -114,12 +133,14 @@ class Runner:
         """Makes the model's weights, and changes nothing else."""
         build_for_training(self._model, block.batch(0), eagerly=self.engine == "eager")
         if self.engine != "eager" and not self._model.built:
-            self.rehearse(block)
+            with optimizers_idle(self._model), _keras.outside_strategy():
+                build_by_tracing(self._model, self._step, block.batch(0))
+            mark_built(self._model)
 
     def rehearse(self, block: Block) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
         if self.engine != "eager":
-            self._program(block.layout, self._may_use_xla(exact=True))
+            self._first_program = self._trace(block.layout, self._may_use_xla(exact=True))
         else:
             held = [v for o in attribute_optimizers(self._model) for v in o.variables]
             with preserved([*self._model.weights, *held, *unsaved_variables(self._model).values()]):
@@ -144,6 +165,18 @@ class Runner:
                 f"{asked}, which rounds and draws differently. Pass engine={saved!r}.",
                 stacklevel=2,
             )
+
+    @property
+    def _shapes(self) -> ShapeHistory:
+        histories = traces_of(self._model, self._step_name).shapes
+        return histories.setdefault(self._source.name, ShapeHistory(self._strategy is not None))
+
+    def _ask(self) -> None:
+        asked = asked_engine(self._model, self._engine_argument)
+        if (asked and asked.engine) != (self._asked and self._asked.engine):
+            self._asked, self.engine = asked, None
+            if asked and asked.engine == "eager":
+                self._choose(asked)
 
     def _step(self, data: Any) -> Any:
         model, name = self._model, self._step_name
@@ -178,34 +211,44 @@ class Runner:
             return False
         return self._asked.engine == "xla" if self._asked else exact and not self._shapes_vary
 
-    def _program(self, signature: Layout, for_xla: bool) -> Program:
-        programs = self._model._kerasloop.programs
-        key = self._step_name, signature
-        program = programs.get((*key, True))
+    def _program(self, signature: Layout, layout: Layout, for_xla: bool) -> Program:
+        programs = traces_of(self._model, self._step_name).programs
+        program = programs.get((signature, True))
         if program is None or not (for_xla or program.suits_graph):
-            program = programs.get((*key, for_xla))
-        if program is None:
-            trace = functools.partial(self._trace, signature, for_xla)
-            with _keras.outside_strategy():
-                program = trace_without_building(self._model, trace)
-            programs[*key, for_xla] = program
-            mark_built(self._model)
+            key = signature, for_xla
+            if key not in programs:
+                try:
+                    programs[key] = self._trace(signature, for_xla)
+                except Exception:
+                    if signature == layout:
+                        raise
+                    programs[key] = None  # The step reads its sizes as Python numbers.
+            program = programs[key] or self._program(layout, layout, for_xla)
         self._first_program = self._first_program or program
         return program
 
     def _trace(self, signature: Layout, for_xla: bool) -> Program:
-        with lean_loops(self._model) if for_xla else contextlib.nullcontext():
-            return Program(self._step, signature, for_xla)
+        with (
+            _keras.outside_strategy(),
+            building_outside_trace(self._model),
+            trusting_optimizers(self._model),
+            lean_loops(self._model) if for_xla else contextlib.nullcontext(),
+        ):
+            program = Program(self._step, signature, for_xla)
+        mark_built(self._model)
+        return program
 
-    def _decide(self, program: Program, block: Block, exact: bool) -> None:
+    def _decide(self, program: Program, span: Span, exact: bool) -> None:
         """Starts on XLA if that is best, and leaves it for good at a batch that it cannot run."""
         if self._asked:
             choice = self._asked
+        elif span.start >= span.block.finite_batches:
+            choice = Choice("graph", "a batch holds NaN or an infinity, which XLA treats otherwise")
         elif self.engine == "xla" and exact:
             choice = Choice("xla", "")
         else:
             choice = faster_engine(program.analysis, self._shapes_vary or not exact)
-        if choice.engine == "xla" and (refusal := self._refusal(program, block)):
+        if choice.engine == "xla" and (refusal := self._refusal(program, span.block)):
             if self._asked and self._step_name == "train_step":
                 warnings.warn(
                     f"In spite of {self._asked.reason}, the step runs on the graph: {refusal}.",
@@ -219,9 +262,10 @@ class Runner:
     def _refusal(self, program: Program, block: Block) -> str | None:
         if self._strategy is not None:
             return "XLA does not run a loop across replicas"
-        layers = () if self.engine or self._asked else _keras.sublayers(self._model)
-        if not all(layer.supports_jit for layer in layers):
-            return "a layer says that it does not support XLA"
+        if not (self._asked or self.engine or _keras.supports_xla(self._model)):
+            return "Keras allows no XLA with one of the layers, or with deterministic operations"
+        if not (self._asked or program.obstacle()) and program.unchecked:
+            return f"XLA would not notice a bad input to its {program.unchecked} op"
         return program.xla_refusal(block)
 
     def _choose(self, choice: Choice) -> None:
@@ -231,9 +275,11 @@ class Runner:
     def _timed(self, job: Job) -> Outcome:
         started = time.perf_counter()
         outcome = job.call()
-        self.step_seconds = (time.perf_counter() - started) / outcome.steps
-        if job.program and self.engine:
-            job.program.step_seconds[self.engine] = self.step_seconds
+        seconds = (time.perf_counter() - started) / outcome.steps
+        if job.engine == self.engine:
+            self.step_seconds = seconds
+        if job.program:
+            job.program.step_seconds[job.engine] = seconds
         return outcome
 
     def _timed_elsewhere(self, job: Job, started: threading.Event) -> Outcome:
@@ -245,7 +291,7 @@ class Runner:
 def _or_on_graph(
     call: Callable[[], Outcome], program: Program, span: Span
 ) -> Callable[[], Outcome]:
-    """XLA stops before an index that is out of range. The graph then says what is wrong."""
+    """XLA stops before a batch with a bad value. The graph then says what is wrong."""
 
     def run() -> Outcome:
         outcome = call()

@@ -11,7 +11,7 @@ Shapes = tuple[Shape, ...]
 
 
 class ShapeHistory:
-    """Plain data that follows from the batches alone, so that a resume can trace alike."""
+    """Plain data that follows from the batches so far, so that a resume can trace alike."""
 
     def __init__(self, exact_rows: bool) -> None:
         self._exact_rows = exact_rows  # Replicas split a batch by its number of rows.
@@ -23,8 +23,8 @@ class ShapeHistory:
         if shapes in self._exact:
             return layout
         first = self._exact[0] if self._exact else shapes
-        if list(map(len, first)) != list(map(len, shapes)):
-            return layout
+        if list(map(len, first)) != list(map(len, shapes)):  # Batches of another kind.
+            first, self._exact, self._loose = shapes, [], None
         has_room = self._exact_rows or len(self._exact) < _EXACT_BATCH_SIZES
         if has_room and self._loose is None and _inner(shapes) == _inner(first):
             self._exact.append(shapes)

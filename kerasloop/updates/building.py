@@ -4,16 +4,15 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from kerasloop import _keras
-from kerasloop.overrides import attributes_set, is_users, users_class_defines
-from kerasloop.variables import all_metrics, all_optimizers
-
-Traced = TypeVar("Traced")
+from kerasloop.data.nesting import flatten, unflatten
+from kerasloop.overrides import attributes_set, is_users
+from kerasloop.variables import all_optimizers
 
 
 def build_for_training(model: keras.Model, batch: Any, eagerly: bool) -> None:
@@ -37,44 +36,41 @@ def build_for_training(model: keras.Model, batch: Any, eagerly: bool) -> None:
         build_by_calling(model, functools.partial(forward_pass, model), batch)
 
 
-def trace_without_building(model: keras.Model, trace: Callable[[], Traced]) -> Traced:
-    """Keeps out of the trace whatever a `build` assigns, which would recur at every step.
+@contextlib.contextmanager
+def building_outside_trace(model: keras.Model) -> Iterator[None]:
+    """Lets an optimizer's `build` take effect, though the trace that calls it is thrown away.
 
-    `fit` throws its first trace away. Here that is needed only if a layer or a metric of the
-    user's own was built in it: Keras's assign nothing, and optimizers are built outside it.
+    `ScheduleFreeAdamW` copies the weights there.
     """
-    before = _variables_of_users_parts(model)
     with contextlib.ExitStack() as stack:
         for optimizer in [] if _keras.strategy_of(model) else all_optimizers(model):
             stack.enter_context(attributes_set(optimizer, build=_outside_trace(optimizer.build)))
-        traced = trace()
-    return traced if _variables_of_users_parts(model) == before else trace()
+        yield
 
 
-def _outside_trace(build: Callable[..., None]) -> Callable[..., None]:
-    def lifted(*args: Any, **kwargs: Any) -> None:
+def _outside_trace(function: Callable[..., Any]) -> Callable[..., Any]:
+    def lifted(*args: Any, **kwargs: Any) -> Any:
         with tf.init_scope():
-            build(*args, **kwargs)
+            return function(*args, **kwargs)
 
     return lifted
 
 
-def _variables_of_users_parts(model: keras.Model) -> int:
-    parts = [model, *_keras.sublayers(model), *all_metrics(model)]
-    methods = ("build", "call", "update_state")
-    return sum(
-        len(part.variables) for part in parts if users_class_defines(type(part).__mro__, *methods)
-    )
+@contextlib.contextmanager
+def optimizers_idle(model: keras.Model) -> Iterator[None]:
+    """Keeps a step from building its optimizers, since a callback may still freeze a layer."""
+    with contextlib.ExitStack() as stack:
+        for optimizer in all_optimizers(model):
+            stack.enter_context(attributes_set(optimizer, apply=lambda *_, **__: None))
+        yield
 
 
 def variables_outside_trace(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
-    """Makes new variables outside the trace. Made inside, they would cause a second one."""
+    """Gives new variables their values at once, even in a branch or a loop."""
 
     def lift(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-        if not callable(arguments.get("initial_value")):
-            return create(**arguments)
-        with tf.init_scope():
-            return _keras.plain_variable(**arguments)
+        is_lazy = callable(arguments.get("initial_value"))
+        return (_outside_trace(create) if is_lazy else create)(**arguments)
 
     is_mirrored = _keras.strategy_of(model) is not None
     return contextlib.nullcontext() if is_mirrored else tf.variable_creator_scope(lift)
@@ -88,22 +84,34 @@ def without_effect() -> Iterator[None]:
         yield
 
 
+def build_by_tracing(model: keras.Model, function: Callable[[Any], Any], batch: Any) -> None:
+    """Builds the layers that the function calls, in a trace that is thrown away."""
+    leaves: list[Any] = []
+    skeleton = flatten(batch, leaves)
+    done = False
+
+    def traced(*leaves: Any) -> None:
+        nonlocal done
+        if not done:  # `tf.function` asks again after it has seen new variables.
+            with variables_outside_trace(model):
+                function(unflatten(skeleton, iter(leaves)))
+        done = True
+
+    specs = map(tf.type_spec_from_value, leaves)
+    tf.function(traced, autograph=False).get_concrete_function(*specs)
+
+
 def build_by_calling(model: keras.Model, function: Callable[[Any], Any], batch: Any) -> None:
     """Builds the layers that the function calls, and changes nothing."""
-
-    def traced(batch: Any) -> None:
-        with variables_outside_trace(model):
-            function(batch)
-
     # A trace builds as `fit` does; a stateless scope refuses variables made from values. But no
     # trace can follow Python's `if` on a tensor, nor update metrics outside the replicas.
     if _keras.strategy_of(model) is None:
-        specs = tf.nest.map_structure(
-            lambda x: x if x is None else tf.type_spec_from_value(x), batch
-        )
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            with tf.init_scope():
-                tf.function(traced, autograph=False).get_concrete_function(specs)
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(action="ignore"),
+            tf.init_scope(),
+        ):
+            build_by_tracing(model, function, batch)
             return
     with _keras.scope_of(model), without_effect():
         function(batch)

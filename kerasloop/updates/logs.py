@@ -11,14 +11,20 @@ from kerasloop.checks import listed
 
 
 class UpdateLogs:
+    """A mean for each update's loss, and for each other entry."""
+
     def __init__(self, model: keras.Model) -> None:
         self.trackers: dict[str, keras.metrics.Mean] = {}
         self._model = model
         self._writers: dict[str, Any] = {}
-        self._losses: dict[str, None] = {}
+        self._losses: dict[str, Any] = {}  # The term of `loss` that each key logs.
 
-    def tracker(self, key: str, writer: Any, update: str, is_loss: bool) -> keras.metrics.Mean:
-        """Returns the mean called `key`, which only one loss, the `writer`, may feed."""
+    def tracker(self, key: str, writer: Any, update: str, term: Any = None) -> keras.metrics.Mean:
+        """Returns the mean called `key`, which only one loss, the `writer`, may feed.
+
+        An update's loss has a `term`. Updates with the same term count once in `loss`.
+        """
+        is_loss = term is not None
         if key not in self.trackers:
             with tf.init_scope(), _keras.scope_of(self._model):
                 self.trackers[key] = keras.metrics.Mean(name="mean")
@@ -29,7 +35,7 @@ class UpdateLogs:
                 f"loss or entry. Names in use: {listed(self.trackers)}."
             )
         if is_loss:
-            self._losses[key] = None
+            self._losses[key] = term
         return self.trackers[key]
 
     def added_to(self, results: dict[str, Any], sums_losses: bool) -> dict[str, Any]:
@@ -40,12 +46,23 @@ class UpdateLogs:
             )
         means = {key: tracker.result() for key, tracker in self.trackers.items()}
         if sums_losses and self._losses:
-            results["loss"] = tf.add_n([means[key] for key in self._losses])
+            results["loss"] = self._total()
         # A traced step has the same keys every time, so a mean of nothing has to be some number.
         return results | {
             key: tf.where(tf.greater(self.trackers[key].count, 0), mean, math.nan)
             for key, mean in means.items()
         }
+
+    def _total(self) -> tf.Tensor:
+        terms: dict[Any, list[keras.metrics.Mean]] = {}
+        for key, term in self._losses.items():
+            terms.setdefault(term, []).append(self.trackers[key])
+        return tf.add_n(
+            [
+                tf.math.divide_no_nan(sum(m.total for m in means), sum(m.count for m in means))
+                for means in terms.values()
+            ]
+        )
 
     def idle_keys(self, sums_losses: bool) -> set[str]:
         """Returns the logs that nothing has fed since the metrics were reset."""

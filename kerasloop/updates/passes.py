@@ -15,6 +15,8 @@ from kerasloop.updates.shards import Shard
 
 @dataclasses.dataclass
 class Member:
+    """One update's optimizer, and the variables that it moves."""
+
     name: str
     optimizer: keras.Optimizer
     variables: list[keras.Variable]
@@ -23,6 +25,8 @@ class Member:
 
 @dataclasses.dataclass
 class Pass:
+    """Neighbouring updates that share one call of a loss."""
+
     members: list[Member]
     loss: Callable[..., Any] | None  # None is the compiled loss.
     identity: Any = None
@@ -78,6 +82,13 @@ def own_losses(
         if key not in update_names:
             extras[key] = _loggable(value, key, names[0])
     return {name: _scalar(result[name], name) for name in names}, extras
+
+
+def first_entry(result: Any, name: str) -> str | None:
+    """Returns what is equal for two updates to which one loss gave the very same value."""
+    if not isinstance(result, Mapping):
+        return None
+    return next(key for key, value in result.items() if value is result[name])
 
 
 def _scalar(value: Any, name: str) -> tf.Tensor:

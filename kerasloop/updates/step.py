@@ -26,6 +26,7 @@ from kerasloop.updates.passes import (
     Pass,
     compiled_evaluation,
     either,
+    first_entry,
     gradients,
     own_losses,
 )
@@ -41,6 +42,7 @@ class UpdateStep:
 
     def __init__(self, model: keras.Model) -> None:
         self.logs = UpdateLogs(model)
+        self.optimizer = model.optimizer
         self._model = model
         self._group = model.optimizer if isinstance(model.optimizer, OptimizerGroup) else None
         self._updates = self._group.updates if self._group else {DEFAULT: Update(model.optimizer)}
@@ -48,6 +50,7 @@ class UpdateStep:
         self._identities = {name: loss_identity(model, u) for name, u in self._updates.items()}
         self.has_compiled_loss = None in self._identities.values()
         self._passes: list[Pass] | None = None
+        self._planned_for: list[int] = []  # The ids of the weights that were trainable.
 
     def check(self) -> None:
         """Raises now whatever is already known to be wrong."""
@@ -57,14 +60,15 @@ class UpdateStep:
             mark_built_if_without_call(self._model)
 
     def build(self, data: Any) -> list[Pass]:
-        if self._passes is None:
-            if not self._is_built():
+        """Plans again after a layer is frozen, as Keras's own step looks at each trace."""
+        if self._passes is None or self._planned_for != self._trainable_ids():
+            if self._passes is None and not self._is_built():
                 self._build_layers(data)
             mark_built_if_without_call(self._model)
             passes = self._plan()
             if tf.executing_eagerly() and len(passes) > 1 and not _keras.strategy_of(self._model):
                 self._rehearse(data, passes)
-            self._passes = passes
+            self._passes, self._planned_for = passes, self._trainable_ids()
         return self._passes
 
     def train(self, data: Any, replicas: Replicas = _HERE) -> dict[str, Any]:
@@ -105,6 +109,9 @@ class UpdateStep:
         return self.logs.idle_keys(sums_losses=not self.has_compiled_loss)
 
     # Planning
+
+    def _trainable_ids(self) -> list[int]:
+        return list(map(id, self._model.trainable_weights))
 
     def _is_built(self) -> bool:
         waits_for_call = self.has_compiled_loss and not self._model.built
@@ -198,10 +205,12 @@ class UpdateStep:
     def _evaluate(self, shared: Pass, names: list[str], shard: Shard, training: bool) -> Evaluation:
         if shared.loss is None:
             return compiled_evaluation(self._model, names, shard, training)
-        losses, extras = own_losses(shared.loss(shard.data, training), names, self._identities)
+        result = shared.loss(shard.data, training)
+        losses, extras = own_losses(result, names, self._identities)
+        terms = {name: (shared.identity, first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
-        entries = [(tracker(f"{n}_loss", update=n, is_loss=True), v) for n, v in losses.items()]
-        entries += [(tracker(k, update=names[0], is_loss=False), v) for k, v in extras.items()]
+        entries = [(tracker(f"{n}_loss", update=n, term=terms[n]), v) for n, v in losses.items()]
+        entries += [(tracker(k, update=names[0]), v) for k, v in extras.items()]
 
         def record() -> dict[str, Any]:
             for mean, value in entries:

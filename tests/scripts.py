@@ -1,0 +1,474 @@
+"""Whole training scripts, as Hypothesis draws them."""
+
+import collections
+import dataclasses
+import itertools
+import os
+
+import grain
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from keras import layers, metrics, ops
+
+# For a long search: KERASLOOP_EXAMPLES=250 pytest -n 2 tests/test_generated.py
+EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 12))
+FIRST_SEED = int(os.environ.get("KERASLOOP_SEED", 0))
+SEEDS = [FIRST_SEED, FIRST_SEED + 1]
+# An example takes seconds, so shrinking would take hours.
+GENERATED = settings(max_examples=EXAMPLES, derandomize=False, phases=[Phase.generate])
+
+OPTIMIZERS = sorted(
+    name
+    for name, kind in vars(keras.optimizers).items()
+    if isinstance(kind, type) and issubclass(kind, keras.Optimizer)
+    if name not in ("Optimizer", "LossScaleOptimizer")
+)
+CLASSES, TOKENS, BIG_ID, EPOCHS = 3, 6, 20_000_001, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    # The model
+    style: str = "functional"
+    sequence: str | None = None
+    lookup: str | None = None
+    extras: frozenset[str] = frozenset()
+    policy: str = "float32"
+    task: str = "regression"
+    # The optimizer
+    optimizer: str = "SGD"
+    options: frozenset[str] = frozenset()
+    clipping: str | None = None
+    # The data
+    source: str = "arrays"
+    container: str = "tuple"
+    dtype: str = "float32"
+    batches: int = 12
+    short_last: bool = False
+    weights: str | None = None
+    validates: bool = False
+    bad: str | None = None
+    bad_batch: int = 0
+    # The loop
+    engine: str = "graph"
+    block: int | None = None
+    stride: int = 1
+
+
+def drawn(make):
+    """Hypothesis's own strategies vary one example many times. So few must all be unlike."""
+    return st.randoms(use_true_random=True).map(make)
+
+
+def script_from(random, bad_values=("nan", "inf", "token", "label")):
+    def one_of(*choices):
+        return random.choice(choices)
+
+    def rarely(*choices, share=0.25):
+        return random.choice(choices) if random.random() < share else None
+
+    def some_of(*names):
+        return frozenset(filter(None, map(rarely, names)))
+
+    script = Script(
+        style=one_of("functional", "subclass", "built subclass", "own step"),
+        sequence=rarely(*["pooled"] * 4, "SimpleRNN", "GRU", "LSTM", "attention", share=0.35),
+        lookup=rarely("integers", "strings", share=0.2),
+        extras=some_of("normalization", "batch norm", "dropout", "constraint", "regularizer"),
+        policy=one_of(*["float32"] * 3, *["mixed_float16"] * 2, "mixed_bfloat16", "float64"),
+        task=one_of(*TASKS),
+        optimizer=one_of(*OPTIMIZERS, "SGD", "dict", "dict"),
+        options=some_of("scaling", "accumulation", "ema", "decay", "schedule"),
+        clipping=rarely("clipnorm", "clipvalue", "global_clipnorm"),
+        source=one_of("dataset", *SOURCES),
+        container=one_of(*CONTAINERS),
+        dtype=one_of("float32", "float64", "float16", "int64", "uint8", "bool"),
+        batches=one_of(12, 15, 21),
+        short_last=bool(rarely(True)),
+        weights=rarely("sample", "class", share=0.4),
+        validates=bool(rarely(True, share=0.35)),
+        bad=rarely(*bad_values, share=0.05 * len(bad_values)),
+        bad_batch=one_of(0, 5, 11),
+        engine=one_of(*["auto", "graph"] * 3, "xla", "eager"),
+        block=rarely(1, 2, 7, share=0.4),
+        stride=rarely(3) or 1,
+    )
+    return dataclasses.replace(script, **what_fit_needs(script))
+
+
+def what_fit_needs(script):
+    """Returns changes that keep a script within what Keras takes, and off listed differences."""
+    changes = {}
+    if script.weights == "class" and (
+        script.task not in ("labels", "one hot") or script.source not in TAKE_CLASS_WEIGHTS
+    ):
+        changes["weights"] = "sample"
+    if script.task == "two outputs":  # `fit` weighs a short batch as one row in an output's loss.
+        changes["short_last"] = False
+    if script.bad in ("nan", "inf") and not script.dtype.startswith("float"):
+        changes["dtype"] = "float32"
+    if script.bad == "token" and not script.sequence:
+        changes["sequence"] = "pooled"
+    if script.bad == "label":
+        changes["task"] = "labels"
+    if script.lookup == "strings" and script.source not in ("arrays", "dataset"):
+        changes["lookup"] = "integers"
+    if script.container == "dataclass":
+        changes |= {"source": "dataset", "stride": 1}
+    if script.task == "unreduced":
+        changes["extras"] = script.extras - {"regularizer"}
+    if script.container == "dataclass" and script.style == "functional":
+        changes["style"] = "subclass"
+    if script.optimizer == "Muon" and script.policy == "float64":
+        changes["policy"] = "float32"
+    if script.optimizer == "dict" and script.style == "own step":
+        changes["style"] = "subclass"
+    return changes
+
+
+# Containers. Their keys are not in alphabetical order, and a model takes the parts as they come.
+
+
+@dataclasses.dataclass
+class Record:
+    parts: tuple
+
+    def __tf_flatten__(self):
+        return (), self.parts
+
+    @classmethod
+    def __tf_unflatten__(cls, _, parts):
+        return cls(tuple(parts))
+
+
+NAMED = {n: collections.namedtuple("Named", list("wtna"[:n])) for n in (2, 3, 4)}
+CONTAINERS = {
+    "tuple": tuple,
+    "dict": lambda parts: dict(zip("wtna", parts, strict=False)),
+    "OrderedDict": lambda parts: collections.OrderedDict(zip("wtna", parts, strict=False)),
+    "named tuple": lambda parts: NAMED[len(parts)](*parts),
+    "nested": lambda parts: {"w": parts[0], "rest": tuple(parts[1:])},
+    "dataclass": lambda parts: Record(tuple(parts)),
+}
+
+
+def parts_of(x):
+    if isinstance(x, Record):
+        return list(x.parts)
+    if isinstance(x, dict | tuple | list):
+        return [p for item in (x.values() if isinstance(x, dict) else x) for p in parts_of(item)]
+    return [x]
+
+
+# Data
+
+
+def arrays_of(script, batch_size=4, seed=0):
+    """Returns the parts of the inputs, the targets, and any sample weights."""
+    rng, rows = np.random.default_rng(seed), script.batches * batch_size - script.short_last
+    width, age = (rng.uniform(0, 3, size=(rows, 2)) * scale for scale in (1, 0.5))
+    parts = [(part > 0.7 if script.dtype == "bool" else part) for part in (width, age)]
+    parts = [part.astype(script.dtype) for part in parts]
+    labels = (width[:, 0] + rng.normal(size=rows) / 3).clip(0, CLASSES - 1).astype("int64")
+    bad_row = script.bad_batch * batch_size + 1
+    if script.sequence:
+        tokens = rng.integers(1, TOKENS, size=(rows, 3)) * (rng.random((rows, 3)) < [1, 0.8, 0.5])
+        tokens[bad_row, 0] += TOKENS * (script.bad == "token" and not seed)
+        parts.append(tokens.astype("int32"))
+    if script.lookup:
+        ids = rng.integers(4, size=(rows, 1))
+        parts.append(ids + BIG_ID if script.lookup == "integers" else ids.astype(str).astype("O"))
+    if script.bad in ("nan", "inf") and not seed:
+        parts[0][bad_row, 0] = float(script.bad)
+    labels[bad_row] += 255 * (script.bad == "label" and not seed)
+    weights = rng.uniform(0.5, 2, rows) if script.weights == "sample" else None
+    return parts, TASKS[script.task].targets(width, labels), weights
+
+
+class Listed(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+TAKE_CLASS_WEIGHTS = ("arrays", "frames", "dataset", "pydataset")
+SOURCES = (*TAKE_CLASS_WEIGHTS, "generator", "grain")
+
+
+def data_of(script, batch_size=4, seed=0):
+    """Returns the data arguments of `fit`. Any seed but 0 gives data without a bad value."""
+    parts, y, weights = arrays_of(script, batch_size, seed)
+    pack = CONTAINERS[script.container]
+    if script.source in ("arrays", "frames"):
+        parts = [tf.constant(part) if part.dtype == object else part for part in parts]
+        x = pack(list(map(pd.DataFrame, parts)) if script.source == "frames" else parts)
+        return {"x": x, "y": y, "sample_weight": weights, "batch_size": batch_size}
+    if weights is not None and isinstance(y, tuple):
+        weights = weights, weights
+    whole = (pack(parts), y) if weights is None else (pack(parts), y, weights)
+    if script.source == "dataset":
+        return {"x": tf.data.Dataset.from_tensor_slices(whole).batch(batch_size)}
+    batches = [
+        keras.tree.map_structure(lambda array, at=at: array[at : at + batch_size], whole)
+        for at in range(0, len(parts[0]), batch_size)
+    ]
+    if script.source == "generator":
+        return {"x": (batch for batch in itertools.cycle(batches)), "steps_per_epoch": len(batches)}
+    return {"x": (Listed if script.source == "pydataset" else grain.MapDataset.source)(batches)}
+
+
+def arguments_of(script, batch_size=4):
+    arguments = data_of(script, batch_size) | {"epochs": EPOCHS}
+    if script.weights == "class":
+        arguments["class_weight"] = {0: 0.5, 2: 2.0}
+    if script.validates:
+        # `fit` reads a generator ahead, and drops what one validation did not use.
+        source = "pydataset" if script.source == "generator" else script.source
+        held = data_of(dataclasses.replace(script, source=source, batches=12), seed=1)
+        as_tuple = held["x"], held.get("y"), held.get("sample_weight")
+        arguments["validation_data"] = as_tuple if "y" in held else held["x"]
+    return arguments
+
+
+# Losses and metrics
+
+
+class Table(keras.Metric):
+    """Gives a dict, with a matrix in it."""
+
+    def __init__(self):
+        super().__init__(name="table")
+        self.sums = self.add_variable((2, 2), "zeros")
+
+    def update_state(self, y, y_pred, sample_weight=None):
+        pair = ops.concatenate([ops.cast(part, "float32") for part in (y, y_pred)], axis=1)
+        self.sums.assign_add(ops.matmul(ops.transpose(pair), pair) / 100)
+
+    def result(self):
+        return {"products": self.sums + 0, "trace": ops.trace(self.sums)}
+
+
+Task = collections.namedtuple("Task", "heads targets options")
+TASKS = {
+    "regression": Task(
+        [(1, None)],
+        lambda width, labels: width[:, :1] + 3,
+        lambda: {"loss": "mse", "metrics": ["mae"], "weighted_metrics": ["mae"]},
+    ),
+    "summed": Task(
+        [(1, None)],
+        lambda width, labels: width[:, :1].astype("float32"),
+        lambda: {"loss": keras.losses.Huber(reduction="sum"), "metrics": [Table()]},
+    ),
+    "unreduced": Task(
+        [(2, None)],
+        lambda width, labels: width.astype("float32"),
+        lambda: {
+            "loss": keras.losses.LogCosh(reduction=None),
+            "metrics": [metrics.R2Score(None, name="r2")],
+        },
+    ),
+    "labels": Task(
+        [(CLASSES, "softmax")],
+        lambda width, labels: labels,
+        lambda: {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]},
+    ),
+    "one hot": Task(
+        [(CLASSES, "softmax")],
+        lambda width, labels: np.eye(CLASSES, dtype="float32")[labels],
+        lambda: {"loss": "categorical_crossentropy", "metrics": [metrics.F1Score(name="f1")]},
+    ),
+    "binary": Task(
+        [(1, "sigmoid")],
+        lambda width, labels: (labels[:, None] > 0).astype("uint8"),
+        lambda: {"loss": "binary_crossentropy", "metrics": [metrics.AUC(20, name="auc")]},
+    ),
+    "two outputs": Task(
+        [(1, None), (CLASSES, "softmax")],
+        lambda width, labels: (width[:, :1], labels),
+        lambda: {"loss": ["mse", "sparse_categorical_crossentropy"], "loss_weights": [0.5, 1]},
+    ),
+}
+
+
+# Models
+
+
+class Odometer(layers.Layer):
+    """Counts the training steps, and tells `on_save` of the count whenever the model is saved."""
+
+    on_save = None
+
+    def build(self, shape):
+        self.steps = self.add_weight((), "zeros", dtype="int32", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.steps.assign_add(1)
+        return x
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def save_own_variables(self, store):
+        if self.on_save:
+            self.on_save(int(self.steps))
+        super().save_own_variables(store)
+
+
+def layers_of(script):
+    extras, made = script.extras, {"odometer": Odometer()}
+    is_float32 = script.policy == "float32"
+    if "normalization" in extras:
+        made["normalization"] = layers.Normalization()
+    if script.sequence:
+        made["embedding"] = layers.Embedding(TOKENS, 3, mask_zero=True)
+        made["pooling"] = layers.GlobalAveragePooling1D()
+    if script.sequence == "attention":
+        # A key's bias has no gradient but rounding errors, which Adam would blow up.
+        made["attention"] = layers.MultiHeadAttention(2, 2, use_bias=False)
+    elif script.sequence not in (None, "pooled"):
+        made["pooling"] = getattr(layers, script.sequence)(2)
+    if script.lookup == "integers":
+        made["lookup"] = layers.IntegerLookup(vocabulary=[BIG_ID, BIG_ID + 2], output_mode="count")
+    elif script.lookup:
+        made["lookup"] = layers.StringLookup(vocabulary=["0", "2"], output_mode="count")
+    made["body"] = layers.Dense(
+        4,
+        "tanh",
+        kernel_constraint=keras.constraints.MaxNorm(0.8) if "constraint" in extras else None,
+        kernel_regularizer="l2" if "regularizer" in extras else None,
+        # Keras cannot add up losses of two dtypes.
+        activity_regularizer="l2" if "regularizer" in extras and is_float32 else None,
+        name="body",
+    )
+    if "batch norm" in extras:
+        made["batch_norm"] = layers.BatchNormalization()
+    if "dropout" in extras:
+        made["dropout"] = layers.Dropout(0.2)
+    for index, (units, activation) in enumerate(TASKS[script.task].heads):
+        made[f"head{index}"] = layers.Dense(units, activation, name=f"head{index}")
+    return made
+
+
+def forward(made, x, dtype, **mode):
+    width, age, *rest = parts_of(x)
+    features = [made.get("normalization", lambda x: x)(ops.cast(width, dtype)), age]
+    if "embedding" in made:
+        vectors = made["embedding"](rest.pop(0))
+        vectors = made["attention"](vectors, vectors) if "attention" in made else vectors
+        features.append(made["pooling"](vectors))
+    if "lookup" in made:
+        features.append(made["lookup"](rest.pop(0)))
+    hidden = made["body"](ops.concatenate([ops.cast(part, dtype) for part in features], axis=1))
+    for name in ("odometer", "batch_norm", "dropout"):
+        hidden = made[name](hidden, **mode) if name in made else hidden
+    outputs = tuple(layer(hidden) for name, layer in made.items() if name.startswith("head"))
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+class Subclass(keras.Model):
+    def __init__(self, made):
+        super().__init__()
+        self.made = made
+
+    def call(self, x, training=False):
+        return forward(self.made, x, self.compute_dtype, training=training)
+
+    def __call__(self, x, **options):
+        """Keras lets only its own containers into a layer."""
+        return super().__call__(x.parts if isinstance(x, Record) else x, **options)
+
+
+class OwnStep(Subclass):
+    def train_step(self, data):
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        with tf.GradientTape() as tape:
+            y_pred = self(x, training=True)
+            loss = self.compute_loss(x, y, y_pred, weights)
+            scaled = self.optimizer.scale_loss(loss)
+        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
+        return self.compute_metrics(x, y, y_pred, weights) | {"loss": ops.mean(loss), "own": 1}
+
+    def test_step(self, data):
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+        return {"loss": ops.mean(self.compute_loss(x, y, self(x), weights))}
+
+
+class OwnRows(Subclass):
+    """Keras's steps count the rows of their first input, which they cannot find in a record."""
+
+    def train_step(self, data):
+        return super().train_step((data[0].parts, *data[1:]))
+
+    def test_step(self, data):
+        return super().test_step((data[0].parts, *data[1:]))
+
+
+def model_of(script, adapts=True):
+    """Returns the model, and its layers by name."""
+    keras.config.set_dtype_policy(script.policy)
+    made, parts = layers_of(script), arrays_of(script, seed=1)[0]
+    if "normalization" in made and adapts:
+        made["normalization"].adapt(parts[0].astype("float32"))
+    pack = CONTAINERS[script.container]
+    if script.style == "functional":
+        dtypes = ["float32"] * 2 + [str(p.dtype).replace("object", "string") for p in parts[2:]]
+        kinds = zip(parts, dtypes, strict=True)
+        inputs = pack([keras.Input(part.shape[1:], dtype=dtype) for part, dtype in kinds])
+        dtype = keras.config.dtype_policy().compute_dtype
+        return keras.Model(inputs, forward(made, inputs, dtype)), made
+    stock = OwnRows if script.container == "dataclass" else Subclass
+    model = (OwnStep if script.style == "own step" else stock)(made)
+    if script.style == "built subclass":
+        build(script, model)
+    return model, made
+
+
+def build(script, model):
+    parts = arrays_of(script, seed=1)[0]
+    model(CONTAINERS[script.container]([tf.constant(part[:1]) for part in parts]))
+
+
+def optimizer_of(script):
+    def one(name):
+        options, rate = script.options, 0.01
+        if "schedule" in options:
+            rate = keras.optimizers.schedules.ExponentialDecay(rate, 5, 0.8, staircase=True)
+        arguments = {script.clipping: 0.5} if script.clipping else {}
+        if "accumulation" in options:
+            arguments["gradient_accumulation_steps"] = 2
+        if "ema" in options:
+            arguments |= {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 7}
+        if "decay" in options:
+            arguments["weight_decay"] = 0.1
+        return getattr(keras.optimizers, name)(rate, **arguments)
+
+    def scaled(optimizer):
+        if "scaling" not in script.options:
+            return optimizer
+        # It overflows within a few steps, falls, and grows again.
+        start = 2.0**15 if script.policy == "mixed_float16" else 2.0**125
+        return keras.optimizers.LossScaleOptimizer(optimizer, start, dynamic_growth_steps=2)
+
+    if script.optimizer == "dict":
+        return {"body": scaled(one("Adam")), "default": scaled(one("SGD"))}
+    if script.optimizer == "MultiOptimizer":
+        choice = keras.optimizers.OptimizerMap(one("SGD"), {".*body.*": one("Adam")})
+        return scaled(keras.optimizers.MultiOptimizer(choice))
+    return scaled(one(script.optimizer))
+
+
+def compile_as(script, model, **options):
+    task = TASKS[script.task].options()
+    model.compile(optimizer_of(script), steps_per_execution=script.stride, **task, **options)

@@ -1,0 +1,283 @@
+"""Drawn scripts: `fit_custom` beside `fit`, and a resume beside an unbroken run."""
+
+import contextlib
+import dataclasses
+import io
+import tempfile
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import Calls, assert_close, values
+from hypothesis import given, seed
+from scripts import (
+    EPOCHS,
+    GENERATED,
+    SEEDS,
+    arguments_of,
+    build,
+    compile_as,
+    drawn,
+    model_of,
+    script_from,
+)
+
+import kerasloop
+
+pytestmark = [pytest.mark.timeout(0), pytest.mark.filterwarnings("ignore")]
+
+
+class EpochCalls(Calls):
+    """Has no batch hook, so blocks stay long."""
+
+    def __init__(self):
+        super().__init__()
+        for name in [name for name in vars(self) if "batch" in name]:
+            delattr(self, name)
+
+
+class LateCalls(EpochCalls):
+    async_safe = True
+
+    def __init__(self):
+        super().__init__()
+        self.steps = {}  # `fit` may deliver them in any order.
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.steps[f"{len(self.of('epoch_begin'))} {len(self.of('train_begin'))} {batch}"] = logs
+
+
+@dataclasses.dataclass
+class Run:
+    """One side of a comparison, and the things that a script may do to it."""
+
+    script: object
+    method: str
+    options: dict
+
+    def __post_init__(self):
+        keras.utils.set_random_seed(0)
+        self.model, self.made = model_of(self.script)
+        if self.method == "fit_custom" or self.script.optimizer == "dict":
+            kerasloop.mix_in(self.model)
+        self.batch_size = 4
+        self.compile()
+
+    def compile(self):
+        compile_as(self.script, self.model, **self.options)
+        if self.method == "fit" and self.script.optimizer == "ScheduleFreeAdamW":
+            # Built in a trace, it would lose its copy of the weights: a listed difference.
+            build(self.script, self.model)
+            self.model.optimizer.build(self.model.trainable_weights)
+
+    def nothing(self):
+        pass
+
+    def stop(self):
+        self.model.stop_training = True
+
+    def stop_evaluating(self):
+        self.model.stop_evaluating = True
+
+    def lower_the_rate(self):
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        for member in getattr(optimizer, "optimizers", [optimizer]):
+            member.learning_rate = 0.003
+
+    def freeze(self):
+        self.made["body"].trainable = False
+
+    def freeze_and_forget(self):
+        self.freeze()
+        self.model.train_function = None
+
+    def freeze_and_force(self):
+        self.freeze()
+        self.model.make_train_function(force=True)
+
+    def freeze_and_compile(self):
+        self.freeze()
+        self.compile()
+        self.model.make_train_function()
+
+    def adapt(self):
+        if "normalization" in self.made:
+            self.made["normalization"].adapt(np.array([[0, 1], [4, 2]], "float32"))
+
+    def adapt_and_forget_the_test(self):
+        self.adapt()
+        self.model.test_function = None
+
+    def other_batch_size(self):
+        self.batch_size = 3
+
+
+IN_A_HOOK = [
+    *(("stop", hook) for hook in ("train_begin", "epoch_begin", "train_batch_end", "test_end")),
+    ("stop_evaluating", "test_begin"),
+    ("lower_the_rate", "epoch_begin"),
+    ("lower_the_rate", "train_batch_begin"),
+    ("freeze", "train_begin"),
+    ("freeze", "epoch_end"),
+    ("freeze_and_force", "epoch_end"),
+    ("freeze_and_compile", "epoch_end"),
+    ("adapt", "train_begin"),
+]
+BETWEEN_CALLS = [
+    *("nothing", "compile", "other_batch_size", "lower_the_rate", "adapt_and_forget_the_test"),
+    *("freeze", "freeze_and_forget", "freeze_and_compile"),
+]
+
+
+def acting(run, action, hook):
+    """Returns a callback that acts once: at a hook's first call, or at a batch hook's fourth."""
+    calls = []
+
+    def act(*_, **__):
+        calls.append(hook)
+        if len(calls) == (4 if "batch" in hook else 1):
+            getattr(run, action)()
+
+    callback = keras.callbacks.Callback()
+    setattr(callback, f"on_{hook}", act)
+    return callback
+
+
+def is_possible(script, action):
+    if action == "lower_the_rate":
+        return "schedule" not in script.options
+    if action == "other_batch_size":
+        return script.task != "two outputs"
+    if action.startswith("freeze") and action != "freeze_and_compile":
+        # These optimizers of Keras's take only the variables that they were built for.
+        is_strict = script.optimizer in ("MultiOptimizer", "Nadam", "ScheduleFreeAdamW")
+        return not (is_strict or "ema" in script.options)
+    return True
+
+
+def outcome(run, recorder, in_a_hook, between_calls, **loop):
+    model, script = run.model, run.script
+    watcher = recorder and recorder()
+    callbacks = list(filter(None, [watcher, in_a_hook and acting(run, *in_a_hook)]))
+    if script.bad == "inf":
+        callbacks.append(keras.callbacks.TerminateOnNaN())
+    found = {"histories": []}
+    try:
+        for change in ["nothing", between_calls][: 1 + bool(between_calls)]:
+            getattr(run, change)()
+            history = getattr(model, run.method)(
+                **arguments_of(script, run.batch_size),
+                callbacks=callbacks,
+                shuffle=False,
+                verbose=0,
+                **loop,
+            )
+            found["histories"].append(history)
+    except tf.errors.InvalidArgumentError:
+        assert script.bad in ("token", "label")
+        # What a failed step has already changed is up to the graph's threads.
+        ends = watcher.of("train_batch_end") if watcher else []
+        return {"steps before the error": [index for index, _ in ends]}
+    found["weights"] = values(model.weights)
+    found["optimizer"] = values(model.optimizer.variables)
+    return found | {"calls": watcher and watcher.calls, "late": getattr(watcher, "steps", None)}
+
+
+def comparison_from(random):
+    script = script_from(random)
+    in_a_hook = [pair for pair in IN_A_HOOK if is_possible(script, pair[0])]
+    between_calls = [action for action in BETWEEN_CALLS if is_possible(script, action)]
+    return (
+        script,
+        random.choice([None, Calls, EpochCalls, LateCalls]),
+        random.choice(in_a_hook) if random.random() < 0.45 else None,
+        random.choice(between_calls) if random.random() < 0.35 else None,
+    )
+
+
+@pytest.mark.parametrize("number", SEEDS)
+def test_fit_custom_trains_as_fit_does(number):
+    @GENERATED
+    @seed(number)
+    @given(drawn(comparison_from))
+    def check(case):
+        compare_with_fit(*case)
+
+    check()
+
+
+def compare_with_fit(script, recorder, in_a_hook, between_calls):
+    plan = recorder, in_a_hook, between_calls
+    run = Run(script, "fit_custom", {})
+    actual = outcome(run, *plan, engine=script.engine, max_block_steps=script.block)
+    engine = run.model.history.engine
+    is_checked = script.bad in ("token", "label")  # Under XLA, `fit` would let these through.
+    options = {"run_eagerly": engine == "eager", "jit_compile": engine == "xla" and not is_checked}
+    expected = outcome(Run(script, "fit", options), *plan)
+    assert_close(actual, expected, tolerance=1e-4, equal_nan=script.bad in ("nan", "inf"))
+
+
+class Crash(Exception):
+    pass
+
+
+def resume_from(random):
+    script = script_from(random, bad_values=["nan"])
+    return (
+        script,
+        random.randrange(1, script.batches * EPOCHS),
+        random.choice([True, False, "batch"]),
+        random.choice([True, False]),
+        random.choice(["MT19937", "MT19937", "MT19937", "PCG64", "Philox"]),
+    )
+
+
+@pytest.mark.parametrize("number", SEEDS)
+def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number):
+    @GENERATED
+    @seed(number)
+    @given(drawn(resume_from))
+    def check(case):
+        compare_with_unbroken(*case)
+
+    check()
+
+
+def compare_with_unbroken(script, stop, shuffle, adapts_again, bits):
+    def train(checkpoint=None, on_save=None, adapts=True):
+        np.random.set_bit_generator(getattr(np.random, bits)())
+        keras.utils.set_random_seed(0)
+        model, made = model_of(script, adapts)
+        compile_as(script, kerasloop.mix_in(model))
+        made["odometer"].on_save = on_save
+        arguments = arguments_of(script)
+        if script.source == "dataset" and shuffle and not script.short_last:
+            arguments["x"] = arguments["x"].shuffle(5, seed=1)
+        elif script.source == "generator":
+            arguments["x"] = (batch for batch in arguments["x"] if np.random.random() < 0.8)
+        with contextlib.redirect_stdout(io.StringIO()) as output, warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not .*exact")
+            history = model.fit_custom(
+                **arguments,
+                shuffle=shuffle,
+                checkpoint=checkpoint,
+                engine=script.engine,
+                max_block_steps=script.block,
+                verbose=2,
+            )
+        state = values(model.variables + model.optimizer.variables)
+        return [state, history, history.engine], output.getvalue()
+
+    def crash(steps):
+        if steps > stop:
+            raise Crash
+
+    unbroken, _ = train()
+    with tempfile.TemporaryDirectory() as folder:
+        with pytest.raises(Crash):  # In the middle of the next save, so no callback is needed.
+            train(kerasloop.Checkpoint(folder, every_steps=stop), on_save=crash)
+        resumed, output = train(folder, adapts=adapts_again)
+    assert f"goes on from step {stop}." in output
+    assert_close(resumed, unbroken, tolerance=0, equal_nan=script.bad == "nan")
