@@ -21,7 +21,9 @@ def augmented(images: np.ndarray, labels: np.ndarray) -> Iterator[digits.Example
         yield noisy(images[rows] * np.random.uniform(0.8, 1.2), 0.15), labels[rows]
 
 
-def main(folder: pathlib.Path = pathlib.Path("runs/quickstart")) -> tuple[float, str]:
+def main(
+    folder: pathlib.Path = pathlib.Path("runs/quickstart"), optimizer: keras.Optimizer | None = None
+) -> tuple[float, str]:
     keras.utils.set_random_seed(0)
     training, (images, labels), test = digits.load()
 
@@ -33,8 +35,9 @@ def main(folder: pathlib.Path = pathlib.Path("runs/quickstart")) -> tuple[float,
             layers.Dense(10, name="head"),
         ]
     )
+    by_part = {"backbone": keras.optimizers.Adam(1e-3), "head": keras.optimizers.SGD(0.05)}
     kerasloop.mix_in(model).compile(
-        optimizer={"backbone": keras.optimizers.Adam(1e-3), "head": keras.optimizers.SGD(0.05)},
+        optimizer=optimizer or by_part,
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=["accuracy"],
     )

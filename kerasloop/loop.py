@@ -118,7 +118,10 @@ class Loop:
         )
         progress.epoch += 1
         progress.epoch_step, progress.validating, progress.epoch_logs = 0, False, logs
-        progress.stopped = False  # As in `fit`, an epoch's last hooks can take a stop back.
+        if progress.stopped and not any(self.cluster.exchange(bool(self.model.stop_training))):
+            # A hook has taken the stop back. As in `fit`, the next epoch is a new pass.
+            progress.stopped, feed = False, self.training.feed
+            feed.end_period(feed.source.restarts and self.limits.steps_per_epoch == math.inf)
         self._between_steps(self.model.stop_training, must_save=True)
 
     def _between_steps(self, stop: bool, must_save: bool = False) -> None:

@@ -194,15 +194,11 @@ class CustomFitModel(_keras.TrainerHooks):
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
         return self._aside(self._inherited().test_on_batch, *args, **kwargs)
 
-    @property
-    def jit_compile(self) -> Any:
-        """As in Keras. What it is set to also chooses the engine of `fit_custom`."""
-        return self._inherited().jit_compile
-
-    @jit_compile.setter
-    def jit_compile(self, value: Any) -> None:
-        keras.Model.jit_compile.fset(self, value)
-        self._kerasloop.jit_compile = value
+    def __setattr__(self, name: str, value: Any) -> None:
+        # No property would hear of this: Keras skips a value that the attribute already has.
+        if name == "jit_compile":
+            self._kerasloop.jit_compile = value
+        super().__setattr__(name, value)
 
     # Logs
 

@@ -12,7 +12,7 @@ import adversarial
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import batches_of, regression, values
+from helpers import EAGER, Tape, batches_of, regression, values
 from keras import layers
 
 import kerasloop
@@ -211,6 +211,26 @@ def run(name, engine, folder, extra=()):
         verbose=0,
     )
     return outcome(model, history) | {"engine": history.engine}
+
+
+def endless_grain():
+    import grain
+
+    return grain.MapDataset.source(np.arange(9.0)[:, None]).shuffle(1).repeat().batch(2)
+
+
+STORED_SOURCES = {
+    "chunks": lambda: {"x": np.arange(32.0)[:, None], "batch_size": 4, "shuffle": "batch"},
+    "float64": lambda: {"x": (np.full((2, 1), index + 0.1) for index in range(99))},
+    "endless-grain": lambda: {"x": endless_grain()},
+}
+
+
+def stored_source(name, folder, steps):
+    keras.utils.set_random_seed(0)
+    model, checkpoint = Tape(), folder and kerasloop.Checkpoint(folder, keep=1)
+    model.fit_custom(**STORED_SOURCES[name](), max_steps=steps, checkpoint=checkpoint, **EAGER)
+    return model.trained()
 
 
 if __name__ == "__main__":

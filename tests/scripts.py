@@ -119,7 +119,7 @@ def what_fit_needs(script):
         changes["lookup"] = "integers"
     if script.container == "dataclass":
         changes |= {"source": "dataset", "stride": 1}
-    if script.task == "unreduced":
+    if script.task == "unreduced" or script.policy == "float64":  # It cannot add up the losses.
         changes["extras"] = script.extras - {"regularizer"}
     if script.container == "dataclass" and script.style == "functional":
         changes["style"] = "subclass"
@@ -421,6 +421,8 @@ def model_of(script, adapts=True):
     made, parts = layers_of(script), arrays_of(script, seed=1)[0]
     if "normalization" in made and adapts:
         made["normalization"].adapt(parts[0].astype("float32"))
+    elif "normalization" in made:
+        made["normalization"].build((None, 2))  # Keras cannot build it in a trace.
     pack = CONTAINERS[script.container]
     if script.style == "functional":
         dtypes = ["float32"] * 2 + [str(p.dtype).replace("object", "string") for p in parts[2:]]

@@ -6,7 +6,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Tape, assert_close, batches_of, counting, regression, two_layers, values
+from helpers import (
+    Tape,
+    after_step,
+    assert_close,
+    batches_of,
+    counting,
+    regression,
+    two_layers,
+    values,
+)
 
 import kerasloop
 
@@ -128,3 +137,15 @@ def test_a_budget_lifts_the_limit_on_epochs_and_closes_the_last_one():
     assert history.history["steps"][-1] == int(model.count) > 0
     assert len(history.history["val_loss"]) == len(history.epoch)
     assert type(history.params["epochs"]) is int
+
+
+def test_a_step_count_of_minus_one_goes_on_until_the_data_ends_as_in_fit():
+    rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
+    options = {"steps_per_epoch": -1, "validation_data": rows, "validation_steps": -1, "epochs": 2}
+    stock, model = two_layers(mixed=False), two_layers(jit_compile=False)
+    expected = stock.fit(rows, shuffle=False, verbose=0, **options)
+    history = model.fit_custom(rows, verbose=0, **options)
+    assert_close([model, history, history.params], [stock, expected, expected.params])
+    stop = after_step(lambda batch: setattr(model, "stop_training", batch == 6))
+    model.fit_custom(rows.repeat(), steps_per_epoch=-1, callbacks=[stop], verbose=0)
+    assert int(model.optimizer.iterations) == 10 + 7

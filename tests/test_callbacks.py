@@ -1,9 +1,11 @@
 """The real effect of every stock callback, and of two from other libraries."""
 
+import ast
 import csv
 import http.server
 import io
 import json
+import pathlib
 import threading
 import urllib.parse
 
@@ -65,10 +67,24 @@ def scalars(folder):
     return found
 
 
+def stock_callbacks_trained_with(source):
+    """Returns the stock classes that are instantiated in a function that calls `fit_custom`."""
+    functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+    return {
+        ast.unparse(node.func).removeprefix("stock.")
+        for function in functions
+        if "fit_custom" in ast.unparse(function)
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("stock.")
+    }
+
+
 def test_no_stock_callback_is_left_untested():
-    source = open(__file__).read()  # noqa: SIM115
-    names = [name for name, value in vars(stock).items() if isinstance(value, type)]
-    assert [name for name in names if f"stock.{name}" not in source] == []
+    names = {name for name, value in vars(stock).items() if isinstance(value, type)}
+    found = stock_callbacks_trained_with(pathlib.Path(__file__).read_text())
+    assert names - found == {"Callback"}  # It does nothing but be subclassed.
+    in_words = "def test():\n    model.fit_custom('stock.History()')  # stock.CSVLogger()"
+    assert stock_callbacks_trained_with(in_words) == set()
 
 
 def test_epoch_callbacks_do_what_they_do_in_fit(tmp_path):
@@ -305,6 +321,17 @@ def test_backup_and_restore_with_an_unbuilt_model(tmp_path):
     assert_close(model, run()[0])
 
 
+@pytest.mark.parametrize("restorer", ["fit", "fit_custom"])
+def test_a_restored_epoch_is_not_the_next_calls_first(tmp_path, restorer):
+    model, options = two_layers(run_eagerly=True), {"x": X, "y": Y, "verbose": 0}
+    model.fit_custom(
+        epochs=3, callbacks=[stock.BackupAndRestore(tmp_path, delete_checkpoint=False)], **options
+    )
+    train = getattr(model, restorer)
+    assert train(epochs=4, callbacks=[stock.BackupAndRestore(tmp_path)], **options).epoch == [3]
+    assert model.fit_custom(epochs=3, **options).epoch == [0, 1, 2]
+
+
 def test_tensorboard_gets_every_set_every_rate_and_the_asked_steps(tmp_path):
     optimizers = {"body": keras.optimizers.SGD(0.5), "head": keras.optimizers.SGD(0.25)}
     board, calls = stock.TensorBoard(tmp_path, update_freq=5, histogram_freq=1), Calls()
@@ -359,16 +386,16 @@ def test_remote_monitor():
     assert received == [{"epoch": 0, "loss": 4, "val_loss": 1, "val_a_loss": 1}]
 
 
+def train_with_orbax(folder):
+    saver = stock.OrbaxCheckpoint(folder, save_freq=4, save_on_background=False)
+    two_layers().fit_custom(X, Y, batch_size=4, callbacks=[saver], verbose=0)
+    print(saved_steps(folder))
+
+
 def test_orbax_checkpoint(tmp_path):
     pytest.importorskip("orbax.checkpoint")
-    script = f"""
-import keras, helpers
-model = helpers.two_layers()
-saver = keras.callbacks.OrbaxCheckpoint({str(tmp_path)!r}, save_freq=4, save_on_background=False)
-model.fit_custom(*helpers.regression(), batch_size=4, callbacks=[saver], verbose=0)
-print(int(keras.models.load_model({str(tmp_path)!r}).optimizer.iterations))
-"""
-    # In a process of its own, since stock.OrbaxCheckpoint leaves threads behind.
+    # In a process of its own, since Orbax leaves threads behind.
+    script = f"import test_callbacks; test_callbacks.train_with_orbax({str(tmp_path)!r})"
     assert run_python("-c", script).split()[-1] == "4"
 
 

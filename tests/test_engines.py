@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Tape, assert_close, counting, regression, two_layers, user_warnings, values
+from helpers import (
+    Tape,
+    assert_close,
+    counting,
+    regression,
+    run_python,
+    two_layers,
+    user_warnings,
+    values,
+)
 from keras import layers
 
 import kerasloop
@@ -47,6 +56,37 @@ def test_products_count_for_more_in_a_recurrent_loop():
 )
 def test_compile_options_are_obeyed_unless_an_engine_is_named(options, named, expected):
     assert Tape(**options).fit_custom(counting(2), engine=named, verbose=0).engine == expected
+
+
+def test_jit_compile_may_be_set_after_compile():
+    model = kerasloop.mix_in(two_layers(mixed=False))
+    for value, engine in [(False, "graph"), (True, "xla")]:
+        model.jit_compile = value
+        assert (model.jit_compile, model.fit_custom(X, Y, verbose=0).engine) == (value, engine)
+
+
+def test_auto_uses_no_xla_where_keras_allows_none():
+    model = two_layers()
+    model.supports_jit = False
+    assert model.fit_custom(X, Y, verbose=0).engine == "graph"
+    script = (
+        "import helpers, tensorflow as tf; model = helpers.two_layers()\n"
+        "tf.config.experimental.enable_op_determinism()\n"
+        "print(model.fit_custom(*helpers.regression(), verbose=0).engine)"
+    )
+    assert run_python("-c", script).split() == ["graph"]
+
+
+@pytest.mark.parametrize(("jit_compile", "fixed"), [("auto", "xla"), (False, "graph")])
+def test_kerass_own_choice_on_a_gpu_is_not_taken_for_the_users(monkeypatch, jit_compile, fixed):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+    for length, engine in [(3, fixed), (None, "graph")]:
+        model = keras.Sequential([keras.Input((length, 1)), layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        assert model.jit_compile == bool(jit_compile)
+        batches = iter([(X[..., None], X[..., None])])
+        assert kerasloop.mix_in(model).fit_custom(batches, verbose=0).engine == engine
 
 
 def test_jit_compile_true_overrides_the_rule():

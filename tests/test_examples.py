@@ -29,6 +29,14 @@ def test_quickstart(tmp_path):
     assert engine == "xla"
 
 
+def test_quickstart_with_one_optimizer_under_mixed_float16(tmp_path):
+    keras.config.set_dtype_policy("mixed_float16")
+    accuracy, _ = quickstart.main(tmp_path, optimizer=keras.optimizers.Adam(1e-3))
+    assert accuracy >= 0.95
+    optimizer = keras.models.load_model(tmp_path / "best.keras").optimizer
+    assert float(optimizer.dynamic_scale) != optimizer.initial_scale
+
+
 def test_the_lstm_learns_what_only_its_carried_states_can_tell():
     assert lstm_with_states.main(epochs=2).history["error_at_start"][-1] < 0.1  # Guessing gives 1.
 

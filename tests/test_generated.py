@@ -62,7 +62,7 @@ class Run:
         self.model, self.made = model_of(self.script)
         if self.method == "fit_custom" or self.script.optimizer == "dict":
             kerasloop.mix_in(self.model)
-        self.batch_size = 4
+        self.batch_size, self.takes_stops_back = 4, False
         self.compile()
 
     def compile(self):
@@ -77,6 +77,10 @@ class Run:
 
     def stop(self):
         self.model.stop_training = True
+
+    def skip_the_rest_of_the_epoch(self):
+        self.stop()
+        self.takes_stops_back = True
 
     def stop_evaluating(self):
         self.model.stop_evaluating = True
@@ -116,6 +120,7 @@ class Run:
 
 IN_A_HOOK = [
     *(("stop", hook) for hook in ("train_begin", "epoch_begin", "train_batch_end", "test_end")),
+    ("skip_the_rest_of_the_epoch", "train_batch_end"),
     ("stop_evaluating", "test_begin"),
     ("lower_the_rate", "epoch_begin"),
     ("lower_the_rate", "train_batch_begin"),
@@ -140,7 +145,10 @@ def acting(run, action, hook):
         if len(calls) == (4 if "batch" in hook else 1):
             getattr(run, action)()
 
-    callback = keras.callbacks.Callback()
+    def go_on(*_):
+        run.model.stop_training &= not run.takes_stops_back
+
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=go_on)
     setattr(callback, f"on_{hook}", act)
     return callback
 
@@ -148,6 +156,8 @@ def acting(run, action, hook):
 def is_possible(script, action):
     if action == "lower_the_rate":
         return "schedule" not in script.options
+    if action == "skip_the_rest_of_the_epoch":  # `fit` loses count of the data that goes on.
+        return script.source != "generator"
     if action == "other_batch_size":
         return script.task != "two outputs"
     if action.startswith("freeze") and action != "freeze_and_compile":
@@ -208,6 +218,15 @@ def test_fit_custom_trains_as_fit_does(number):
     check()
 
 
+def without_batches_that_never_came(calls):
+    """`fit` announces one batch too many if it does not know the length: a listed difference."""
+    return [
+        call
+        for call, after in zip(calls, [*calls[1:], None], strict=True)
+        if not call[0].endswith("batch_begin") or after[0].endswith("batch_end")
+    ]
+
+
 def compare_with_fit(script, recorder, in_a_hook, between_calls):
     plan = recorder, in_a_hook, between_calls
     run = Run(script, "fit_custom", {})
@@ -216,6 +235,8 @@ def compare_with_fit(script, recorder, in_a_hook, between_calls):
     is_checked = script.bad in ("token", "label")  # Under XLA, `fit` would let these through.
     options = {"run_eagerly": engine == "eager", "jit_compile": engine == "xla" and not is_checked}
     expected = outcome(Run(script, "fit", options), *plan)
+    if script.source == "grain" and expected.get("calls"):
+        expected["calls"] = without_batches_that_never_came(expected["calls"])
     assert_close(actual, expected, tolerance=1e-4, equal_nan=script.bad in ("nan", "inf"))
 
 

@@ -1,6 +1,7 @@
 import keras
+import numpy as np
 import pytest
-from helpers import regression, two_layers
+from helpers import EAGER, assert_close, regression, two_layers
 from matplotlib import pyplot
 
 import kerasloop
@@ -59,3 +60,17 @@ def test_a_history_from_fit_is_drawn_unless_its_epochs_are_in_doubt():
     assert list(panels["loss"]) == ["training", "validation"]
     with pytest.raises(ValueError, match="'val_loss' has 1 values for 2 epochs"):
         kerasloop.plot_history(model.fit(X, Y, validation_freq=2, **options))
+
+
+@pytest.mark.parametrize("classes", [2, 11])
+def test_a_metric_with_a_value_for_each_class_is_drawn(classes):
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(classes, "softmax")]))
+    model.compile("sgd", "categorical_crossentropy", metrics=[keras.metrics.F1Score(name="f1")])
+    y = np.eye(classes)[[0, 1, 1, 0]]
+    history = model.fit_custom(X, y, epochs=2, validation_data=(X, y), **EAGER)
+    lines, expected = lines_of(kerasloop.plot_history(history))["f1"], {}
+    for label, key in [("training", "f1"), ("validation", "val_f1")]:
+        scores = np.array(history.history[key])
+        by_class = {f"{label} [{i}]": scores[:, i] for i in range(classes)}
+        expected |= by_class if classes == 2 else {f"{label} (mean)": scores.mean(axis=1)}
+    assert_close({label: values for label, (_, values) in lines.items()}, expected)

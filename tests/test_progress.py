@@ -10,9 +10,11 @@ import sys
 import termios
 import threading
 import time
+import types
 
+import numpy as np
 import pytest
-from helpers import Tape, after_step, constant_model, counting, targets
+from helpers import Tape, after_step, constant_model, counting, run_python, targets
 
 SETS = {"a": targets(1), "b": targets(2), "c": targets(3)}
 LINE = (
@@ -102,3 +104,26 @@ def test_an_unknown_length_shows_a_count_and_messages_are_not_garbled():
     assert screen[:2] == ["half and half", "logged"]
     assert screen[2].startswith("Epoch 1/1 - 5 steps - ")
     assert screen[3:] == [""]
+
+
+def test_a_stdout_needs_only_write_and_flush(monkeypatch):
+    written = []
+    stdout = types.SimpleNamespace(write=written.append, flush=lambda: None)
+    monkeypatch.setattr(sys, "stdout", stdout)
+    train("auto")
+    assert re.fullmatch(f"({LINE}\n){{3}}", "".join(written))
+
+
+def test_tqdms_variable_turns_off_the_bar_and_leaves_the_lines():
+    script = "import test_progress as t; print(t.on_terminal(lambda: t.train(1), 120)[0])"
+    assert re.fullmatch(f"({LINE}\n){{3}}\n", run_python("-c", script, TQDM_DISABLE="1"))
+
+
+def test_logs_of_several_numbers_are_shown(capsys):
+    class Logging(Tape):
+        def train_step(self, data):
+            many = np.arange(12.0).reshape(3, 4)
+            return {"f1": np.array([0.5, 0.25]), "many": many, "word": "text"}
+
+    Logging().fit_custom(counting(1), engine="eager")
+    assert capsys.readouterr().out.endswith("f1: [0.5000 0.2500] - many: 5.5000 (mean of 12)\n")

@@ -139,6 +139,58 @@ def test_a_crash_goes_back_to_the_last_interval(tmp_path):
     assert_close(model, straight, tolerance=0)
 
 
+@pytest.mark.parametrize("engine", ["graph", "xla"])
+def test_a_save_cuts_a_long_block_and_a_resume_goes_on_from_there(tmp_path, engine):
+    class BlockEnds(keras.callbacks.Callback):
+        async_safe = True
+
+        def on_train_batch_end(self, batch, logs=None):
+            ends.add(int(self.model.optimizer.iterations))
+
+    def train(checkpoint):
+        keras.utils.set_random_seed(0)
+        model = runs.network()
+        model.compile("adam", "mse", metrics=["mae"])
+        ends.clear()
+        options = {"callbacks": [BlockEnds()], "checkpoint": checkpoint, "engine": engine}
+        return runs.outcome(model, model.fit_custom(*regression(1200), 2, verbose=0, **options))
+
+    ends = set()
+    unbroken = train(None)
+    assert train(Checkpoint(tmp_path, every_steps=137, keep=9)) == unbroken
+    assert ends >= {137, 274, 411, 548}
+    assert len(ends) < 200
+    for later in sorted(tmp_path.glob("kerasloop-0*"))[2:]:
+        shutil.rmtree(later)
+    assert train(tmp_path) == unbroken
+    assert min(ends) > 274
+    assert len(ends) < 150
+
+
+@pytest.mark.parametrize("bits", [np.random.PCG64, np.random.Philox, np.random.SFC64])
+def test_numpys_global_generator_may_be_of_any_kind(tmp_path, bits):
+    def train(epochs, folder):
+        np.random.set_bit_generator(bits(0))
+        model, noise = Tape(), lambda: (np.random.random((2, 1)) * 999 for _ in range(3))
+        options = {"epochs": epochs, "validation_data": noise, "checkpoint": folder, **EAGER}
+        return model.fit_custom(noise, **options).history, model.trained(), np.random.random()
+
+    train(1, tmp_path)
+    assert train(2, tmp_path) == train(2, None)
+
+
+def test_a_source_with_state_may_share_a_generator_with_an_epoch_callback(tmp_path):
+    def train(epochs, folder):
+        keras.utils.set_random_seed(0)
+        model, hook = two_layers(), keras.callbacks.Callback()
+        hook.on_epoch_end = lambda *_: np.random.random()
+        options = {"epochs": epochs, "callbacks": [hook], "checkpoint": folder, **EAGER}
+        return model.fit_custom(runs.Stateful(), steps_per_epoch=3, **options).history
+
+    train(1, tmp_path)
+    assert train(2, tmp_path) == train(2, None)
+
+
 def losses_by_epoch(*losses):
     return {"validation_data": (targets(loss**0.5) for loss in losses), "validation_steps": 1}
 
@@ -406,3 +458,14 @@ def test_the_checkpoint_of_format_1_resumes(tmp_path):
     assert len(calls.of("train_batch_end")) == 4
     assert result.pop("log").splitlines()[:3] == expected.pop("log").splitlines()[:3]
     assert_close(result, expected, tolerance=1e-4)  # Another processor rounds differently.
+
+
+@pytest.mark.parametrize("name", runs.STORED_SOURCES)
+def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):
+    """Made by `runs.stored_source(name, folder, 5)`. Never make them again."""
+    fixtures = ROOT / "tests/fixtures/format-1-sources"
+    shutil.copytree(fixtures / name, tmp_path, dirs_exist_ok=True)
+    with user_warnings() as warned:
+        runs.stored_source(name, tmp_path, 11)
+        trained = runs.stored_source(name, tmp_path, 20)
+    assert (trained, warned) == (json.loads((fixtures / "expected.json").read_text())[name], [])

@@ -279,6 +279,21 @@ def test_repeats_are_counted_and_a_scheduler_reaches_every_optimizer(method):
     assert all(callback.monitor_op(1, 2) for callback in stopper)
 
 
+@pytest.mark.parametrize("repeat", [1, 2])
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_loss_that_two_updates_share_counts_once(as_dict, repeat):
+    def shared(model, x, training):
+        loss = model.of_critic(x, training) + 0 * model.generator
+        return {"critic": loss, "generator": loss} if as_dict else loss
+
+    model = OneWeight()
+    updates = {"critic": Update("sgd", loss=shared, repeat=repeat)}
+    model.compile(updates | {"generator": Update("sgd", loss=shared)})
+    logs = model.fit_custom(column(6), validation_data=(column(2),), engine="graph", verbose=0)
+    expected = {"loss": [6], "critic_loss": [6], "generator_loss": [6]}
+    assert logs.history == expected | {f"val_{key}": [2] for key in expected}
+
+
 def test_means_are_weighted_by_batch_size():
     history = one_weight().fit_custom(column(1, 1, 1, 9), batch_size=3, shuffle=False, verbose=0)
     assert history.history["critic_loss"] == [3]
