@@ -51,6 +51,12 @@ def check_names() -> None:
     """Raises now, and not in the middle of a run, if a class or a function has gone."""
     for private in _REQUIRED:
         _ = private.target
+    stand_in = object()
+    previous = swap_global_seed_generator(stand_in)
+    found = global_seed_generator()
+    swap_global_seed_generator(previous)
+    if found is not stand_in:
+        raise PrivateNameError(_GLOBAL_SEED)
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -290,6 +296,7 @@ _create_variable = _Private(
     "tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2"
 )
 _eager_context = _Private("tensorflow.python.eager.context:context")
+_Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
 _DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
 _default_mode = _Private(f"{_DISTRIBUTE}:_get_default_replica_mode")
 _push_mode = _Private(f"{_DISTRIBUTE}:_push_per_thread_mode")
@@ -370,6 +377,12 @@ def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
 def plain_variable(**arguments: Any) -> tf.Variable:
     """Returns a variable that no trace defers and no strategy mirrors."""
     return _create_variable(None, **arguments)
+
+
+def eager_seed_state() -> Any:
+    """Returns the state from which `tf.random` seeds eager operations, if it has a seed."""
+    context = _eager_context()
+    return None if attribute(context, "_seed") is None else attribute(context, "_rng").getstate()
 
 
 def device_scope() -> str:

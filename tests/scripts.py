@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import os
+from random import Random
 
 import grain
 import keras
@@ -60,8 +61,12 @@ class Script:
 
 
 def drawn(make):
-    """Hypothesis's own strategies vary one example many times. So few must all be unlike."""
-    return st.randoms(use_true_random=True).map(make)
+    """Draws a seed for `make`.
+
+    Hypothesis would vary one script many times, and so few examples should all be unlike. The
+    seed is made of bits, since it takes some of its integers from whatever source code is loaded.
+    """
+    return st.tuples(*[st.booleans()] * 24).map(lambda bits: make(Random(bytes(bits))))
 
 
 def script_from(random, bad_values=("nan", "inf", "token", "label")):

@@ -6,6 +6,7 @@ import random
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import (
     EAGER,
     Calls,
@@ -74,7 +75,11 @@ def test_a_stop_from_an_async_safe_hook_is_on_time_or_warned_of(block):
     assert block is None or late == 0
 
 
-DRAWS = {"numpy": lambda: np.random.randint(1000), "python": lambda: random.randrange(1000)}
+DRAWS = {
+    "numpy": lambda: np.random.randint(1000),
+    "python": lambda: random.randrange(1000),
+    "tensorflow": lambda: int(tf.random.uniform((), 0, 1000, "int32")),
+}
 
 
 @pytest.mark.parametrize("async_safe", [False, True])

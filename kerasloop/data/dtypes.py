@@ -13,8 +13,8 @@ def floatx() -> np.dtype:
 
 
 def loses_digits(values: np.ndarray) -> bool:
-    """Tells whether `floatx` would change one of the values that are too large for a fraction."""
-    limit = 2.0 ** (np.finfo(np.float32).nmant + 1)
+    """Tells whether `floatx` would change a large value, and so its whole part."""
+    limit = 2.0**24  # Up to here, float32 holds every whole number.
     if not values.size or -limit <= values.min() <= values.max() <= limit:
         return False
     large = values[(values > limit) | (values < -limit)]

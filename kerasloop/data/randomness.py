@@ -12,7 +12,7 @@ from kerasloop import _keras
 
 States = dict[str, Any]
 
-MODULES = {"numpy": "`np.random`", "python": "`random`"}
+MODULES = {"numpy": "`np.random`", "python": "`random`", "tensorflow": "`tf.random`"}
 
 
 def capture() -> States:
@@ -52,14 +52,13 @@ def restore(states: States) -> None:
 @contextlib.contextmanager
 def noting_draws(drawn_from: set[str]) -> Iterator[None]:
     """Adds the names of the generators that are drawn from meanwhile."""
-    before = random.getstate(), _numpy_state()
+    readers = _numpy_state, random.getstate, _keras.eager_seed_state
+    before = [read() for read in readers]
     try:
         yield
     finally:
-        if random.getstate() != before[0]:
-            drawn_from.add("python")
-        if _numpy_state() != before[1]:
-            drawn_from.add("numpy")
+        states = zip(MODULES, readers, before, strict=True)
+        drawn_from.update(name for name, read, state in states if read() != state)
 
 
 class SourceRandomness:
