@@ -1,8 +1,11 @@
 """A new model's first call, with tracing and compiling counted."""
 
+import functools
+
 import keras
 import models
 import numpy as np
+import psutil
 from measuring import Ratio, row, table, timed
 from rows import ROWS, Trainer, check_sides
 
@@ -67,3 +70,23 @@ def measure_lengths(rounds: int) -> None:
     table("50 sequence lengths", "traces", "cold", "warm")
     ratios = [Ratio.of(*(seconds[state, side] for side in SIDES)) for state in ("cold", "warm")]
     row("GRU 32, 200 steps", traces.count(type(sides["fit_custom"].model)), *ratios)
+
+
+def measure_sizes(rounds: int) -> None:
+    """Each call has one row more than the last, and so a last batch of a new size."""
+    x, y = models.TABULAR.data(4)
+    seconds: dict[str, list[float]] = {side: [] for side in SIDES}
+    grown = dict.fromkeys(SIDES, 0.0)
+    for side in SIDES:
+        ROWS["one-batch"].trainer(side)()
+    for _ in range(rounds):
+        sides = {side: ROWS["tabular"].trainer(side) for side in SIDES}
+        for side, trainer in sides.items():
+            before = psutil.Process().memory_info().rss
+            calls = (functools.partial(trainer, x=x[:n], y=y[:n]) for n in range(101, 121))
+            seconds[side].append(sum(map(timed, calls)))
+            grown[side] += (psutil.Process().memory_info().rss - before) / 2**20 / rounds
+        check_sides("sizes", sides)
+    table("20 calls on 101 to 120 rows", "`fit`, seconds", "`fit_custom`", "MiB more, each")
+    more = " and ".join(f"{mebibytes:.0f}" for mebibytes in grown.values())
+    row("tabular", f"{np.median(seconds['fit']):.1f}", Ratio.of(*seconds.values()), more)

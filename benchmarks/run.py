@@ -21,6 +21,7 @@ SECTIONS = {
     "cold": lambda options: cold.measure(options.rows, options.rounds),
     "long": lambda options: cold.measure(options.rows, options.rounds, steps=2000),
     "lengths": lambda options: cold.measure_lengths(options.rounds),
+    "sizes": lambda options: cold.measure_sizes(options.rounds),
     "engines": lambda options: engines.measure(options.rounds),
     "peaks": lambda options: memory.measure_peaks(),
     "growth": lambda options: memory.measure_growth(options.rounds),

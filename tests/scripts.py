@@ -60,13 +60,13 @@ class Script:
     stride: int = 1
 
 
-def drawn(make):
+def drawn(make, number):
     """Draws a seed for `make`.
 
     Hypothesis would vary one script many times, and so few examples should all be unlike. The
     seed is made of bits, since it takes some of its integers from whatever source code is loaded.
     """
-    return st.tuples(*[st.booleans()] * 24).map(lambda bits: make(Random(bytes(bits))))
+    return st.tuples(*[st.booleans()] * 24).map(lambda bits: make(Random(f"{number} {bits}")))
 
 
 def script_from(random, bad_values=("nan", "inf", "token", "label")):
@@ -114,6 +114,8 @@ def what_fit_needs(script):
         changes["weights"] = "sample"
     if script.task == "two outputs":  # `fit` weighs a short batch as one row in an output's loss.
         changes["short_last"] = False
+    if script.engine == "auto" and "16" in script.policy:
+        changes["short_last"] = False  # It runs on the graph, and 16 bits round far apart.
     if script.bad in ("nan", "inf") and not script.dtype.startswith("float"):
         changes["dtype"] = "float32"
     if script.bad == "token" and not script.sequence:

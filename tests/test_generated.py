@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import Calls, assert_close, values
-from hypothesis import given, seed
+from hypothesis import given, note, seed
 from scripts import (
     EPOCHS,
     GENERATED,
@@ -211,8 +211,9 @@ def comparison_from(random):
 def test_fit_custom_trains_as_fit_does(number):
     @GENERATED
     @seed(number)
-    @given(drawn(comparison_from))
+    @given(drawn(comparison_from, number))
     def check(case):
+        note(case)
         compare_with_fit(*case)
 
     check()
@@ -259,8 +260,9 @@ def resume_from(random):
 def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number):
     @GENERATED
     @seed(number)
-    @given(drawn(resume_from))
+    @given(drawn(resume_from, number))
     def check(case):
+        note(case)
         compare_with_unbroken(*case)
 
     check()

@@ -44,6 +44,7 @@ HOLDING_IDS = {
     "object array": lambda: IDS.astype(object),
     "beside a dummy": lambda: pd.DataFrame(IDS).assign(dummy=[True, False]),
     "lists": IDS.tolist,
+    "NumPy scalars as objects": lambda: np.array([list(row) for row in IDS], object),
 }
 
 
@@ -153,14 +154,15 @@ def test_an_hdf5_dataset_is_read_by_batch_in_the_order_of_an_array(tmp_path, shu
     with h5py.File(tmp_path / "data.h5", "w") as file:
         stored = Watched(file.create_dataset("x", data=rows, chunks=(32, 2)).id)
         texts = file.create_dataset("names", data=names, dtype=h5py.string_dtype())
-        for steps, held, plain in [(3, stored, rows), (40, stored, rows), (2, texts, names)]:
+        cases = [(3, stored, rows), (40, file["x"], rows), (2, texts, names)]
+        for steps, held, plain in cases:
             found = []
             for data in (held, plain):
                 keras.utils.set_random_seed(0)
                 batches = batches_from(data, max_steps=steps, shuffle=shuffle)
                 found.append(np.concatenate(batches).tolist())
             assert found[0] == found[1]
-        assert stored.rows_read == 43 * 32
+        assert stored.rows_read == 3 * 32
 
 
 @pytest.mark.parametrize("form", [None, "numpy"])
@@ -172,6 +174,10 @@ def test_columns_of_a_hugging_face_dataset(form):
         for data in [(table["x"], table["y"]), (X, Y)]
     ]
     assert_close(*histories)
+
+
+def test_objects_behind_an_index_get_the_dtype_that_all_need():
+    assert batches_from(pd.Index([1, 2.5], dtype=object))[0].numpy().tolist() == [1, 2.5]
 
 
 def test_any_sequence_of_numbers_is_an_array():

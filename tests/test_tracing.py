@@ -145,7 +145,7 @@ def test_calls_on_data_of_twenty_sizes_do_not_trace_for_each(vary):
         batch_size = 32 if vary == "last batch" else 128
         engines.add(model.fit_custom(x, batch_size=batch_size, verbose=0).engine)
     assert int(model.count) == (80 if vary == "last batch" else 20)
-    assert len(shapes) <= 4
+    assert len(shapes) <= 3
     assert vary != "last batch" or engines == {"xla"}
 
 
@@ -159,6 +159,19 @@ def test_a_step_that_needs_exact_shapes_gets_them(engine):
     for rows in range(1, 6):
         model.fit_custom(X[:rows], engine=engine, verbose=0)
     assert model.trained() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_a_short_last_batch_leaves_an_xla_run_as_it_is_in_fit(rate):
+    results = []
+    for method, jit_compile in [("fit", True), ("fit_custom", "auto")]:
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((3,)), layers.Dropout(rate), layers.Dense(1)]
+        model = kerasloop.mix_in(keras.Sequential(stack))
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        results.append([model, getattr(model, method)(X[:7], Y[:7], epochs=2, **OPTIONS)])
+    assert_close(*results)
+    assert model.history.engine == "xla"
 
 
 def test_a_train_function_of_the_users_own_is_warned_of():

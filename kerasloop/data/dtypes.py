@@ -53,7 +53,7 @@ def from_objects(array: np.ndarray, name: str = "one array") -> np.ndarray:
         integers = np.array([item for item in array.flat if isinstance(item, int | np.integer)])
         return name if loses_digits(integers) else None
 
-    dtype = common_dtype([np.dtype(_plain_type(kind)) for kind in types], too_large)
+    dtype = common_dtype(set(map(_dtype_of, types)), too_large)
     try:
         return array.astype(floatx() if dtype.kind == "f" else dtype)
     except OverflowError:
@@ -65,11 +65,9 @@ def _is_number(kind: type) -> bool:
     return issubclass(kind, int | float | np.integer | np.floating | np.bool_)
 
 
-def _plain_type(kind: type) -> type:
-    return next(base for base in kind.__mro__ if base in (bool, int, float) or base in _NUMPY)
-
-
-_NUMPY = set(np.sctypeDict.values())
+def _dtype_of(kind: type) -> np.dtype:
+    """A subclass, such as an `IntEnum`, counts as the type that NumPy knows."""
+    return next(dtype for base in kind.__mro__ if (dtype := np.dtype(base)).kind != "O")
 
 
 def _unusable(array: np.ndarray, name: str, types: set[type]) -> str:

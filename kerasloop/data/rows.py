@@ -1,5 +1,6 @@
 """Reading some rows of an array of any kind, without loading or converting the others."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from kerasloop.data.dtypes import floatx
 from kerasloop.data.frames import FrameRows
 from kerasloop.data.leaves import as_leaf, is_scipy
 from kerasloop.data.nesting import COMPOSITES
+
+_PAGE_BYTES = 256 << 10
 
 
 def by_rows(value: Any) -> Any:
@@ -26,15 +29,14 @@ def by_rows(value: Any) -> Any:
 
 
 def _is_stored(value: Any) -> bool:
-    in_memory = isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__")
-    is_numpy_like = isinstance(getattr(value, "dtype", None), np.dtype)
-    return not in_memory and is_numpy_like and hasattr(value, "__getitem__") and _is_sized(value)
-
-
-def _is_sized(value: Any) -> bool:
-    shape = getattr(value, "shape", ())
-    is_dense = hasattr(value, "__array__") and not hasattr(value, "todense")
-    return is_dense and bool(shape) and all(isinstance(length, int) for length in shape)
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__") or hasattr(value, "todense"):
+        return False
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    if not (isinstance(dtype, np.dtype) and hasattr(value, "__getitem__") and shape):
+        return False
+    # Numbers that are objects have no dtype until all have been seen.
+    is_sized = all(isinstance(length, int) for length in shape)
+    return is_sized and (dtype.kind != "O" or as_leaf(value[:1]).dtype.kind == "O")
 
 
 class StoredRows:
@@ -43,17 +45,19 @@ class StoredRows:
     def __init__(self, array: Any) -> None:
         self._array = array
         self.shape = tuple(array.shape)
-        is_numeric = array.dtype.kind in "biuf"
-        self.dtype = array.dtype if is_numeric else as_leaf(array[:1]).dtype
+        self.dtype = as_leaf(np.empty(0, array.dtype)).dtype
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         if isinstance(rows, slice):
             return as_leaf(self._array[rows])
-        rising, places = np.unique(rows, return_inverse=True)  # h5py takes no other order.
-        runs = np.split(rising, np.flatnonzero(np.diff(rising) > 1) + 1)
-        if len(runs) > MAX_BLOCK_STEPS:
-            return as_leaf(self._array[rising])[places]
-        return np.concatenate([self[run[0] : run[-1] + 1] for run in runs])[places]
+        # h5py takes time that grows with the square of a list of rows, so only slices are read.
+        rising, places = np.unique(rows, return_inverse=True)
+        gaps = np.diff(rising) > 1
+        if gaps.sum() > MAX_BLOCK_STEPS:  # Then reading past a few rows is quicker than a call.
+            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+            gaps = np.diff(rising * row_bytes // _PAGE_BYTES) > 0
+        runs = np.split(rising, np.flatnonzero(gaps) + 1)
+        return np.concatenate([self[run[0] : run[-1] + 1][run - run[0]] for run in runs])[places]
 
 
 class CompositeRows:

@@ -72,6 +72,7 @@ class Program:
         # As in `fit`, `tf.function` throws away a trace that made variables, and traces again.
         self._step = tf.function(traced, autograph=False).get_concrete_function(*signature.specs())
         self.other_names = list(self._step.structured_outputs[1])
+        self.log_names = self.names + self.other_names
 
     @functools.cached_property
     def analysis(self) -> Analysis:
@@ -108,7 +109,7 @@ class Program:
         """Returns a call that any thread can make."""
         block, start, stop = span
         if engine == "graph" and not self.loops:
-            return functools.partial(self._run_one, block.tensors(start))
+            return self.prepare_one(span)
         if engine not in self._loops:
             self._loops[engine] = self._trace_loop(xla=engine == "xla")
         if self.other_names:
@@ -116,6 +117,10 @@ class Program:
         control = np.array([start, stop, halts_on_nan], np.int64)
         inputs = [tf.constant(control), *block.stacked(padded=engine == "xla")]
         return functools.partial(self._run_loop, self._loops[engine], inputs, start)
+
+    def prepare_one(self, span: Span) -> Callable[[], Outcome]:
+        """Returns a call that runs the first step alone, on the graph."""
+        return functools.partial(self._run_one, span.block.tensors(span.start))
 
     def obstacle(self) -> str | None:
         """Returns why XLA cannot run this step, as far as its trace shows."""

@@ -18,6 +18,7 @@ from kerasloop import _keras
 from kerasloop.data.block import Block, Layout
 from kerasloop.data.feed import Span
 from kerasloop.data.source import Source
+from kerasloop.engine.analysis import RANDOM_NUMBERS
 from kerasloop.engine.choice import Choice, asked_engine, faster_engine
 from kerasloop.engine.effects import Effects
 from kerasloop.engine.guards import trusting_optimizers
@@ -96,27 +97,26 @@ class Runner:
         if self.engine == "eager":
             run = self._run_watched if self.watches_eager_step else self._run_eagerly
             return Job(lambda: run(span.block.batch(span.start)), 1, [])
-        block = span.block
-        signature = self._shapes.signature(block.layout)
-        exact = signature == block.layout
-        # A short last batch of a new size is not worth compiling, nor worth leaving XLA for.
-        is_last = block.first + span.start + 1 == self._source.length
-        if self.engine == "xla" and not (self._asked or exact) and is_last:
-            engine = "graph"
-        else:
-            if self.engine != "graph":
-                program = self._program(signature, block.layout, self._may_use_xla(exact))
-                self._decide(program, span, exact)
-            assert self.engine
-            engine = self.engine
-        program = self._program(signature, block.layout, engine == "xla")
+        layout, shapes = span.block.layout, self._shapes
+        is_last = span.block.first + span.start + 1 == self._source.length
+        signature = shapes.signature(layout, is_last and self._may_mix_engines())
+        exact = shapes.is_usual(layout)
+        if self.engine == "xla" and is_last and not (self._asked or exact):
+            # One step an epoch is worth neither compiling nor leaving XLA for.
+            program = self._program(signature, layout, for_xla=False)
+            return Job(program.prepare_one(span), 1, program.log_names, program, "graph")
+        if self.engine != "graph":
+            self._decide(self._program(signature, layout, self._may_use_xla(exact)), span, exact)
+        assert self.engine
+        engine = self.engine
+        program = self._program(signature, layout, engine == "xla")
         if engine == "xla" and not self._asked:
-            span = span._replace(stop=min(span.stop, block.finite_batches))
+            span = span._replace(stop=min(span.stop, span.block.finite_batches))
         call = program.prepare(span, engine, halts_on_nan)
         if engine == "xla":
             call = _or_on_graph(call, program, span)
         steps = span.stop - span.start if program.loops or engine == "xla" else 1
-        return Job(call, steps, program.names + program.other_names, program, engine)
+        return Job(call, steps, program.log_names, program, engine)
 
     def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> Outcome:
         """The steps go to another thread, so that the user's source stays on this one."""
@@ -206,6 +206,11 @@ class Runner:
         with _keras.watching_operations(self._eager_effects.note):
             return self._run_eagerly(batch)
 
+    def _may_mix_engines(self) -> bool:
+        """Tells whether a step on the graph, among steps on XLA, would change only rounding."""
+        is_random = self._first_program and self._first_program.analysis.work[RANDOM_NUMBERS]
+        return not (self._asked or is_random)
+
     def _may_use_xla(self, exact: bool) -> bool:
         if self.engine == "graph" or self._strategy is not None:
             return False
@@ -276,10 +281,10 @@ class Runner:
         started = time.perf_counter()
         outcome = job.call()
         seconds = (time.perf_counter() - started) / outcome.steps
-        if job.engine == self.engine:
+        if job.engine == self.engine:  # A short last batch may not be on it.
             self.step_seconds = seconds
-        if job.program:
-            job.program.step_seconds[job.engine] = seconds
+            if job.program:
+                job.program.step_seconds[job.engine] = seconds
         return outcome
 
     def _timed_elsewhere(self, job: Job, started: threading.Event) -> Outcome:
@@ -295,9 +300,7 @@ def _or_on_graph(
 
     def run() -> Outcome:
         outcome = call()
-        if outcome.steps:
-            return outcome
-        return program.prepare(Span(span.block, span.start, span.start + 1), "graph", False)()
+        return outcome if outcome.steps else program.prepare_one(span)()
 
     return run
 

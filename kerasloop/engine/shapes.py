@@ -1,6 +1,7 @@
 """For which shapes a step is traced: the exact ones at first, looser ones if they keep changing."""
 
 import dataclasses
+import math
 from typing import Any
 
 from kerasloop.data.block import Layout, Shape
@@ -17,17 +18,26 @@ class ShapeHistory:
         self._exact_rows = exact_rows  # Replicas split a batch by its number of rows.
         self._exact: list[Shapes] = []
         self._loose: Shapes | None = None
+        # The first short last batch, or none. None in a run that was saved without this.
+        self._short: list[Shapes] | None = []
 
-    def signature(self, layout: Layout) -> Layout:
+    def is_usual(self, layout: Layout) -> bool:
+        """Tells whether such batches have an exact trace that is worth compiling."""
+        return layout.shapes in self._exact
+
+    def signature(self, layout: Layout, is_last: bool) -> Layout:
+        """A new size that `is_last` in its pass comes once an epoch, so it is never usual."""
         shapes = layout.shapes
-        if shapes in self._exact:
+        if shapes in self._exact or (is_last and shapes in (self._short or ())):
             return layout
         first = self._exact[0] if self._exact else shapes
         if list(map(len, first)) != list(map(len, shapes)):  # Batches of another kind.
             first, self._exact, self._loose = shapes, [], None
-        has_room = self._exact_rows or len(self._exact) < _EXACT_BATCH_SIZES
-        if has_room and self._loose is None and _inner(shapes) == _inner(first):
-            self._exact.append(shapes)
+        kept, room = self._exact, math.inf if self._exact_rows else _EXACT_BATCH_SIZES
+        if is_last and self._exact and self._short is not None and not self._exact_rows:
+            kept, room = self._short, 1
+        if len(kept) < room and _inner(shapes) == _inner(first) == _inner(self._loose or first):
+            kept.append(shapes)
             return layout
         self._loose = tuple(map(_common, self._loose or first, shapes))
         if self._exact_rows:
@@ -38,10 +48,12 @@ class ShapeHistory:
         return dataclasses.replace(layout, shapes=self._loose)
 
     def state(self) -> dict[str, Any]:
-        return {"exact": list(self._exact), "loose": self._loose}
+        short = None if self._short is None else list(self._short)
+        return {"exact": list(self._exact), "loose": self._loose, "short": short}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._exact, self._loose = list(state["exact"]), state["loose"]
+        self._short = state.get("short")
 
 
 def _inner(shapes: Shapes) -> list[Shape]:
