@@ -114,8 +114,6 @@ def what_fit_needs(script):
         changes["weights"] = "sample"
     if script.task == "two outputs":  # `fit` weighs a short batch as one row in an output's loss.
         changes["short_last"] = False
-    if script.engine == "auto" and "16" in script.policy:
-        changes["short_last"] = False  # It runs on the graph, and 16 bits round far apart.
     if script.bad in ("nan", "inf") and not script.dtype.startswith("float"):
         changes["dtype"] = "float32"
     if script.bad == "token" and not script.sequence:

@@ -195,15 +195,29 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
     return found | {"calls": watcher and watcher.calls, "late": getattr(watcher, "steps", None)}
 
 
+def on_one_engine(script):
+    """`"auto"` may mix engines, which no `fit` does. Only float32 without dropout is near both."""
+    if script.engine != "auto":
+        return script
+    is_coarse = "16" in script.policy
+    script = dataclasses.replace(script, short_last=script.short_last and not is_coarse)
+    if script.bad not in ("nan", "inf"):
+        return script
+    first = 0 if is_coarse or "dropout" in script.extras else script.bad_batch
+    # Validation would run on XLA with weights that are NaN: a listed difference.
+    return dataclasses.replace(script, bad_batch=first, validates=False)
+
+
 def comparison_from(random):
-    script = script_from(random)
+    script = on_one_engine(script_from(random))
+    may_go_on = not (script.engine == "auto" and script.bad in ("nan", "inf") and script.bad_batch)
     in_a_hook = [pair for pair in IN_A_HOOK if is_possible(script, pair[0])]
     between_calls = [action for action in BETWEEN_CALLS if is_possible(script, action)]
     return (
         script,
         random.choice([None, Calls, EpochCalls, LateCalls]),
         random.choice(in_a_hook) if random.random() < 0.45 else None,
-        random.choice(between_calls) if random.random() < 0.35 else None,
+        random.choice(between_calls) if random.random() < 0.35 and may_go_on else None,
     )
 
 
