@@ -17,6 +17,7 @@ from keras import layers
 import kerasloop
 
 gc.freeze()  # Tracing makes much garbage, and each collection would walk all of TensorFlow.
+gc.set_threshold(200_000)
 
 ROOT = pathlib.Path(__file__).parent.parent
 ENGINES = ["eager", "graph", "xla"]

@@ -116,6 +116,8 @@ def what_fit_needs(script):
         changes["short_last"] = False
     if script.bad in ("nan", "inf") and not script.dtype.startswith("float"):
         changes["dtype"] = "float32"
+    if script.bad in ("nan", "inf"):  # Keras's optimizers may fail on NaN in a sparse gradient.
+        changes["sequence"] = None
     if script.bad == "token" and not script.sequence:
         changes["sequence"] = "pooled"
     if script.bad == "label":
