@@ -156,8 +156,8 @@ def acting(run, action, hook):
 def is_possible(script, action):
     if action == "lower_the_rate":
         return "schedule" not in script.options
-    if action == "skip_the_rest_of_the_epoch":  # `fit` loses count of the data that goes on.
-        return script.source != "generator"
+    if action == "skip_the_rest_of_the_epoch":  # `fit` loses its place in these, or fails.
+        return script.source not in ("generator", "pydataset")
     if action == "other_batch_size":
         return script.task != "two outputs"
     if action.startswith("freeze") and action != "freeze_and_compile":
