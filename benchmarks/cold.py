@@ -76,7 +76,7 @@ def measure_sizes(rounds: int) -> None:
     """Each call has one row more than the last, and so a last batch of a new size."""
     x, y = models.TABULAR.data(4)
     seconds: dict[str, list[float]] = {side: [] for side in SIDES}
-    grown = dict.fromkeys(SIDES, 0.0)
+    grown: dict[str, float] = {}  # From the first round, since later ones reuse what it frees.
     for side in SIDES:
         ROWS["one-batch"].trainer(side)()
     for _ in range(rounds):
@@ -85,7 +85,7 @@ def measure_sizes(rounds: int) -> None:
             before = psutil.Process().memory_info().rss
             calls = (functools.partial(trainer, x=x[:n], y=y[:n]) for n in range(101, 121))
             seconds[side].append(sum(map(timed, calls)))
-            grown[side] += (psutil.Process().memory_info().rss - before) / 2**20 / rounds
+            grown.setdefault(side, (psutil.Process().memory_info().rss - before) / 2**20)
         check_sides("sizes", sides)
     table("20 calls on 101 to 120 rows", "`fit`, seconds", "`fit_custom`", "MiB more, each")
     more = " and ".join(f"{mebibytes:.0f}" for mebibytes in grown.values())

@@ -140,7 +140,7 @@ def what_fit_needs(script):
 # Containers. Their keys are not in alphabetical order, and a model takes the parts as they come.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)  # On TensorFlow 2.18, `fit` hashes it.
 class Record:
     parts: tuple
 

@@ -216,23 +216,23 @@ def test_an_index_that_a_branch_keeps_out_is_no_error():
 
 
 @pytest.mark.parametrize("declared", [False, True])
-def test_fifty_lengths_cause_no_more_traces_than_in_fit(declared):
+def test_fifty_lengths_cause_at_most_three_traces_after_the_build(declared):
     traces = []
 
     class Counting(kerasloop.CustomFitModel, keras.Sequential):
         def train_step(self, data):
-            traces.append(method)
+            traces.append(data[0].shape)
             return super().train_step(data)
 
+    stack = [layers.GlobalAveragePooling1D(), layers.Dense(1)]
+    model = Counting([keras.Input((None, 2)), *stack] if declared else stack)
+    model.compile("sgd", "mse")
     lengths = [(4, length) for length in range(1, 51)] + [(3, 7)]
     batches = [(np.ones((rows, length, 2)), np.ones(rows)) for rows, length in lengths]
-    for method in ("fit", "fit_custom"):
-        stack = [layers.GlobalAveragePooling1D(), layers.Dense(1)]
-        model = Counting([keras.Input((None, 2)), *stack] if declared else stack)
-        model.compile("sgd", "mse")
-        history = getattr(model, method)((batch for batch in batches * 2), verbose=0)
+    history = model.fit_custom(lambda: batches, epochs=2, verbose=0)
     assert (history.engine, int(model.optimizer.iterations)) == ("graph", 102)
-    assert traces.count("fit_custom") <= traces.count("fit") == (3 if declared else 4)
+    kept = traces if declared else traces[1:]  # The trace that builds the model is thrown away.
+    assert len(kept) <= 3
 
 
 def test_compiled_functions_are_kept_between_calls_and_dropped_by_compile():

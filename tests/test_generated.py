@@ -277,7 +277,11 @@ def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number):
     @given(drawn(resume_from, number))
     def check(case):
         note(case)
-        compare_with_unbroken(*case)
+        original = np.random.get_bit_generator()
+        try:
+            compare_with_unbroken(*case)
+        finally:
+            np.random.set_bit_generator(original)  # Hypothesis puts its state back.
 
     check()
 

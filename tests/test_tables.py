@@ -27,7 +27,7 @@ class Keeping(Tape):
 
     def train_step(self, data):
         vars(self).setdefault("batches", []).append(data)
-        return {}
+        return {"loss": 0.0}
 
 
 def batches_from(*data, **options):
