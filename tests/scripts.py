@@ -14,6 +14,7 @@ import tensorflow as tf
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from keras import layers, metrics, ops
+from packaging.version import Version
 
 # For a long search: KERASLOOP_EXAMPLES=250 pytest -n 2 tests/test_generated.py
 EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 12))
@@ -124,7 +125,10 @@ def what_fit_needs(script):
         changes["task"] = "labels"
     if script.lookup == "strings" and script.source not in ("arrays", "dataset"):
         changes["lookup"] = "integers"
-    if script.container == "dataclass":
+    # `fit` fails on a record where it traces its iterator: with a stride, or before Keras 3.16.
+    if script.container == "dataclass" and Version(keras.__version__) < Version("3.16"):
+        changes["container"] = "nested"
+    elif script.container == "dataclass":
         changes |= {"source": "dataset", "stride": 1}
     if script.task == "unreduced" or script.policy == "float64":  # It cannot add up the losses.
         changes["extras"] = script.extras - {"regularizer"}
@@ -140,7 +144,7 @@ def what_fit_needs(script):
 # Containers. Their keys are not in alphabetical order, and a model takes the parts as they come.
 
 
-@dataclasses.dataclass(frozen=True)  # On TensorFlow 2.18, `fit` hashes it.
+@dataclasses.dataclass
 class Record:
     parts: tuple
 
