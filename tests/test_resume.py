@@ -420,6 +420,22 @@ def test_the_eager_engine_warns_that_it_cannot_save_that(tmp_path):
     assert "that the model does not hold" in warned[0]
 
 
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_trace_inside_an_eager_step_warns_only_of_what_the_model_does_not_hold(tmp_path, is_held):
+    model, count = two_layers(), tf.Variable(0.0)
+    model.count = count if is_held else None
+
+    @tf.function
+    def loss(y, y_pred):
+        tf.cond(y[0, 0] > 0, lambda: count.assign_add(1), lambda: count + 0)
+        return (y_pred - y) ** 2
+
+    model.compile("sgd", loss)
+    with user_warnings() as warned:
+        model.fit_custom(X, Y, 5, verbose=0, checkpoint=tmp_path, engine="eager")
+    assert ["does not hold" in text for text in warned] == ([] if is_held else [True])
+
+
 class Rounding(keras.layers.Dense):
     def save_own_variables(self, store):
         store["0"], store["1"] = self.kernel.numpy().astype("float16"), self.bias

@@ -31,9 +31,19 @@ class Effects:
         """Takes in one operation of an eager step."""
         if is_stateful_random(kind):
             self.stateful_random = kind
-        elif kind == "ReadVariableOp":
-            self._read[id(inputs[0])] = inputs[0]
-        elif kind in ("AssignAddVariableOp", "AssignSubVariableOp") or (
-            kind == "AssignVariableOp" and id(inputs[0]) in self._read  # Not its first value.
-        ):
-            self.handles.append(inputs[0])
+        elif kind.endswith("VariableOp"):
+            handle = _outside_any_trace(inputs[0])
+            if kind == "ReadVariableOp":
+                self._read[id(handle)] = handle
+            elif kind in ("AssignAddVariableOp", "AssignSubVariableOp") or (
+                kind == "AssignVariableOp" and id(handle) in self._read  # Not its first value.
+            ):
+                self.handles.append(handle)
+
+
+def _outside_any_trace(handle: tf.Tensor) -> tf.Tensor:
+    """An eager step may trace, as Keras does to build a layer, and then shows placeholders."""
+    for outer, inner in handle.graph.captures if tf.is_symbolic_tensor(handle) else ():
+        if inner is handle:
+            return _outside_any_trace(outer)
+    return handle
