@@ -13,6 +13,8 @@ from kerasloop.variables import copies
 
 @dataclasses.dataclass
 class Effects:
+    """The variables that one step changes, and any random operation with a state of its own."""
+
     stateful_random: str | None = None  # An operation that no checkpoint can rewind.
     variables: list[tf.Variable] = dataclasses.field(default_factory=list)
     # An eager step shows only the handles of its variables.
@@ -42,8 +44,12 @@ class Effects:
 
 
 def _outside_any_trace(handle: tf.Tensor) -> tf.Tensor:
-    """An eager step may trace, as Keras does to build a layer, and then shows placeholders."""
-    for outer, inner in handle.graph.captures if tf.is_symbolic_tensor(handle) else ():
-        if inner is handle:
-            return _outside_any_trace(outer)
+    """Returns the variable's own handle, of which a trace shows only a placeholder.
+
+    An eager step may trace too, as Keras does to build a layer.
+    """
+    if tf.is_symbolic_tensor(handle):
+        for outer, inner in handle.graph.captures:
+            if inner is handle:
+                return _outside_any_trace(outer)
     return handle
