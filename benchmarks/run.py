@@ -9,6 +9,7 @@ import everyday
 import keras
 import memory
 import psutil
+import replays
 import saves
 import tensorflow as tf
 import warm
@@ -27,6 +28,8 @@ SECTIONS = {
     "growth": lambda options: memory.measure_growth(options.rounds),
     "endurance": lambda options: memory.measure_endurance(),
     "saves": lambda options: saves.measure(options.rounds),
+    "history": lambda options: saves.measure_history(options.rounds),
+    "replays": lambda options: replays.measure(),
 }
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
-"""What a save costs, and whether a resume takes longer late in a run."""
+"""What a save costs, and whether a save or a resume takes longer late in a run."""
 
 import functools
 import pathlib
+import random
 import shutil
+import statistics
 import tempfile
+import time
 
+import keras
 import models
 from measuring import Ratio, in_turns, row, table
 
 import kerasloop
 
 SAVES = 10
+MORE_LOGS = 8  # Beside the loss and the accuracy.
 
 
 class Cycling:
@@ -53,6 +58,44 @@ def save_cost(workload: models.Workload, folder: pathlib.Path, rounds: int) -> t
     return f"{path.stat().st_size / 1e6:.1f} MB", Ratio.of(added, seconds["weights"])
 
 
+class EpochGaps(keras.callbacks.Callback):
+    """Times what lies between an epoch's last step and the next epoch: its hooks and its save."""
+
+    def on_train_begin(self, logs=None) -> None:
+        self.seconds, self.ended = [], None
+
+    def on_train_batch_end(self, batch, logs=None) -> None:
+        self.ended = time.perf_counter()
+
+    def on_epoch_begin(self, epoch, logs=None) -> None:
+        if self.ended:
+            self.seconds.append(time.perf_counter() - self.ended)
+
+    def on_epoch_end(self, epoch, logs=None) -> None:
+        logs.update({f"log_{index}": random.random() for index in range(MORE_LOGS)})
+
+
+def history_cost(folder: pathlib.Path, rounds: int) -> Ratio:
+    """Compares the saves of two runs, each resumed from its first so many epochs."""
+    model, (x, y) = models.TABULAR.model(mixed=True), models.TABULAR.data()
+
+    def train(run: pathlib.Path, epochs: int) -> float:
+        gaps, logger = EpochGaps(), keras.callbacks.CSVLogger(run / "log.csv")
+        options = {"callbacks": [gaps, logger], "checkpoint": run, "verbose": 0}
+        model.fit_custom(x[:32], y[:32], epochs=epochs, **options)
+        return statistics.mean(gaps.seconds[1:])  # A call's first save encodes the whole history.
+
+    seconds: dict[int, list[float]] = {10_000: [], 10: []}
+    for epochs in seconds:
+        train(folder / f"history-{epochs}", epochs)
+    for _ in range(rounds):
+        for epochs, found in seconds.items():
+            shutil.rmtree(folder / "copy", ignore_errors=True)
+            shutil.copytree(folder / f"history-{epochs}", folder / "copy")
+            found.append(train(folder / "copy", epochs + SAVES + 2))
+    return Ratio.of(*seconds.values())
+
+
 def resume_cost(kind: str, folder: pathlib.Path, rounds: int) -> Ratio:
     model, (x, y) = models.TABULAR.model(mixed=True), models.TABULAR.data()
 
@@ -75,3 +118,9 @@ def measure(rounds: int) -> None:
         table("a resume at step 100,000", "times as long as at step 100")
         for kind in ("arrays", "a source with `state_dict`"):
             row(kind, resume_cost(kind, folder, 3 * rounds))
+
+
+def measure_history(rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        table("a save with 10,000 epochs of history", "times as long as with 10")
+        row("ten logs and a `CSVLogger`", history_cost(pathlib.Path(directory), 3 * rounds))

@@ -79,6 +79,8 @@ supports_xla = _Private("keras.src.trainers.trainer:model_supports_jit")
 # Models
 
 _CallSpec = _Private("keras.src.layers.layer:CallSpec")
+_LossWrapper = _Private("keras.src.losses.losses:LossFunctionWrapper")
+_save_state = _Private("keras.src.saving.saving_lib:_save_state")
 _Private("keras:Model._get_metrics_result_or_logs")
 _Private("keras:Model._symbolic_build")
 
@@ -129,6 +131,13 @@ def never_trained_weights(layer: keras.Layer) -> list[keras.Variable]:
     return attribute(layer, "_non_trainable_variables")
 
 
+def reached_by_saving(model: keras.Model) -> set[int]:
+    """Returns the ids of the layers and optimizers that `save_weights` comes to."""
+    reached: set[int] = set()
+    _save_state(model, None, None, "", reached)
+    return reached
+
+
 def forward(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if attribute(model, "_call_has_training_arg") else model(x)
 
@@ -153,6 +162,30 @@ def metrics_as_given(model: keras.Model) -> list[Any]:
         return []
     given = [attribute(compiled, name) for name in ("_user_metrics", "_user_weighted_metrics")]
     return keras.tree.flatten(given)
+
+
+def compiled_metric_groups(model: keras.Model) -> list[tuple[str, list[keras.Metric]]]:
+    """Returns the compiled metrics by output, the weighted ones apart."""
+    compiled = compiled_metrics(model)
+    kinds = {"plain": "_flat_metrics", "weighted": "_flat_weighted_metrics"}
+    return [
+        (f"{kind}-{output}", getattr(group, "metrics", [group]))
+        for kind, name in (kinds.items() if compiled and compiled.built else ())
+        for output, group in enumerate(attribute(compiled, name))
+        if group is not None
+    ]
+
+
+def loss_as_given(model: keras.Model) -> tuple[Any, Any]:
+    """Returns what `compile` received as `loss` and `loss_weights`."""
+    if (compiled := attribute(model, "_compile_loss")) is None:
+        return None, None
+    return attribute(compiled, "_user_loss"), attribute(compiled, "_user_loss_weights")
+
+
+def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
+    """Returns what a built-in loss passes to its function."""
+    return attribute(loss, "_fn_kwargs") if isinstance(loss, _LossWrapper.target) else {}
 
 
 def loss_reductions(model: keras.Model) -> set[str]:
@@ -215,9 +248,9 @@ def swap_global_seed_generator(generator: Any) -> keras.random.SeedGenerator | N
 # Stock callbacks
 
 _MonitorCallback = _Private("keras.src.callbacks.monitor_callback:MonitorCallback")
-_STEP_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 
 # The attributes in which stock callbacks keep what they have learned during a run.
+_STEP_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 _CALLBACK_STATE: dict[type, tuple[str, ...]] = {
     keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
     keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
@@ -227,20 +260,29 @@ _CALLBACK_STATE: dict[type, tuple[str, ...]] = {
     keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
     keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),
 }
+# What a checkpoint calls the private ones.
+_SAVED_AS = {
+    "_batches_seen_since_last_saving": "steps_since_save",
+    "_last_batch_seen": "last_step",
+    "_total_batches_seen": "train_steps",
+    "_current_epoch": "epoch",
+    "_global_train_batch": "train_steps",
+    "_global_test_batch": "test_steps",
+    "_ema_weights_in_model": "is_swapped",
+}
 
 SAVE_DECISION = "_should_save_on_batch"
+ORBAX_SAVE = "_save_checkpoint"
 
 
 def is_monitor(callback: keras.callbacks.Callback) -> bool:
     return isinstance(callback, _MonitorCallback.target)
 
 
-def callback_state(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    """Returns what a stock callback has learned during a run."""
-    if isinstance(callback, keras.callbacks.EarlyStopping):
-        vars(callback).setdefault("best_epoch", 0)  # A subclass may skip the hook that sets it.
+def state_attributes(callback: keras.callbacks.Callback) -> dict[str, str]:
+    """Returns where a stock callback keeps what it learns, by the keys of a checkpoint."""
     kinds = (names for kind, names in _CALLBACK_STATE.items() if isinstance(callback, kind))
-    return {name: attribute(callback, name) for names in kinds for name in names}
+    return {_SAVED_AS.get(name, name): name for names in kinds for name in names}
 
 
 def steps_since_save(callback: keras.callbacks.Callback) -> int:
@@ -372,6 +414,14 @@ def xla_context() -> Iterator[None]:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without checking the arguments, which costs more than a step."""
     return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
+
+
+def variable_name(handle: tf.Tensor) -> str:
+    return attribute(handle, "_name").removesuffix(":0")
+
+
+def inputs_of(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    return attribute(dataset, "_inputs")()
 
 
 def plain_variable(**arguments: Any) -> tf.Variable:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 import os
-import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -100,7 +99,6 @@ class Arguments:
             epochs=math.inf if self.epochs is None else self.epochs,
             steps_per_epoch=self.steps_per_epoch or math.inf,
             max_steps=self.max_steps or math.inf,
-            deadline=time.monotonic() + (self.max_time or math.inf),
         )
 
     def callback_params(self, pass_length: int | None) -> dict[str, Any]:

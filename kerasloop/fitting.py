@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from kerasloop import _keras
 from kerasloop.arguments import Arguments
 from kerasloop.callbacks.roster import Roster
 from kerasloop.checkpoint.saver import Saver
+from kerasloop.checkpoint.settings import Script
 from kerasloop.data.block import Block
 from kerasloop.data.class_weights import ClassWeights
-from kerasloop.data.feed import Feed
+from kerasloop.data.feed import Feed, Leftover
 from kerasloop.data.narrowing import Narrowing
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Source
@@ -24,8 +26,9 @@ from kerasloop.engine.runner import Runner
 from kerasloop.engine.shared_feed import SharedFeed
 from kerasloop.loop import Loop
 from kerasloop.overrides import attributes_set, is_users
-from kerasloop.position import Progress
+from kerasloop.position import Progress, TimeLimit
 from kerasloop.progress import Display
+from kerasloop.resuming import resume
 from kerasloop.signals import Signals
 from kerasloop.sources import open_sources, wants_floatx
 from kerasloop.stepper import Stepper
@@ -51,7 +54,7 @@ def fit(model: keras.Model, arguments: Arguments) -> keras.callbacks.History:
     )
     try:
         with signals, contextlib.ExitStack() as run:
-            loop = _Assembly(model, arguments, cluster, signals, run).loop()
+            loop = _Assembly(model, arguments, cluster, signals, run).begun_loop()
             loop.run()
     except Exception as error:
         cluster.explain(error)
@@ -61,7 +64,7 @@ def fit(model: keras.Model, arguments: Arguments) -> keras.callbacks.History:
 
 @dataclasses.dataclass
 class _Assembly:
-    """Makes the parts of the loop."""
+    """Makes the parts of the loop, and begins a new run or resumes a saved one."""
 
     model: Any
     arguments: Arguments
@@ -69,9 +72,10 @@ class _Assembly:
     signals: Signals
     run: contextlib.ExitStack  # Undoes everything, however the call ends.
 
-    def loop(self) -> Loop:
+    def begun_loop(self) -> Loop:
         model, arguments, cluster = self.model, self.arguments, self.cluster
         limits, sets = arguments.limits(), arguments.validation_sets()
+        time_limit = TimeLimit(arguments.max_time)
         callbacks = self._callbacks()
         silent = not cluster.is_chief or callbacks.has(keras.callbacks.ProgbarLogger)
         display = Display(0 if silent else arguments.verbose)
@@ -88,26 +92,37 @@ class _Assembly:
         training.check_log_names = validation.check_names
 
         saver = saved = None
-        if arguments.checkpoint:
-            saver = Saver(arguments.checkpoint, model, training, validation, callbacks, cluster)
+        if options := arguments.checkpoint:
+            by_name = dict(zip(validation.names, set_sources, strict=True))
+            script = Script(model, arguments.class_weight, source, by_name, options.directory)
+            self.run.callback(script.close)
+            saver = Saver(options, script, model, training, validation, callbacks, cluster)
             saved = saver.open(self.run)
-        self._carry_over_batches(training.feed, saved)
+            callbacks.keep_journals(saver.store.directory, resuming=saved is not None)
+
+        attach = functools.partial(self._attach, callbacks, training, validation)
+        parts = training, validation, callbacks, display, self.signals, cluster, saver
+        loop = Loop(model, *parts, limits, time_limit, Progress(arguments.initial_epoch), attach)
+        leftover = self._take_leftover(training.feed)
         mark_built_if_without_call(model)
         if saver and saved:
-            training.feed.rewind_randomness(saved)
-            progress = saver.check_and_prepare()
+            resume(loop, saver, saved, leftover)
         else:
-            self._build(training)
-            progress = Progress(epoch=arguments.initial_epoch)
+            self._begin(loop, leftover)
+        return loop
 
-        callbacks.attach(
-            model, arguments.callback_params(source.length), validation.names, self.run
-        )
+    def _begin(self, loop: Loop, leftover: Leftover | None) -> None:
+        if leftover:
+            loop.training.feed.begin_with(leftover, None)
+        self._build(loop.training)
+        loop.begin_training(resuming=False)
+
+    def _attach(self, callbacks: Roster, training: Stepper, validation: Validation) -> None:
+        params = self.arguments.callback_params(training.feed.source.length)
+        callbacks.attach(self.model, params, validation.names, self.run)
         callbacks.history.engine = training.runner.engine
         self.run.callback(lambda: setattr(callbacks.history, "engine", training.runner.engine))
-        self.run.enter_context(attributes_set(model._kerasloop, is_training=True))
-        parts = training, validation, callbacks, display, self.signals, cluster, saver
-        return Loop(model, *parts, limits, progress, resuming=saved is not None)
+        self.run.enter_context(attributes_set(self.model._kerasloop, is_training=True))
 
     def _callbacks(self) -> Roster:
         callbacks = Roster(self.arguments.callbacks, self.cluster.is_chief)
@@ -132,18 +147,19 @@ class _Assembly:
         self.run.callback(stepper.close)
         return stepper
 
-    def _carry_over_batches(self, feed: Feed, saved: dict[str, Any] | None) -> None:
+    def _take_leftover(self, feed: Feed) -> Leftover | None:
         """What was read ahead of an iterator when a run stopped early is the next call's."""
         notes, x = self.model._kerasloop, self.arguments.x
-        if notes.leftover and notes.leftover[0] is x:
-            feed.begin_with(notes.leftover[1], saved)
-            notes.leftover = None
 
         def keep() -> None:
             if leftover := feed.leftover():
                 notes.leftover = x, leftover
 
         self.run.callback(keep)
+        if notes.leftover and notes.leftover[0] is x:
+            (_, taken), notes.leftover = notes.leftover, None
+            return taken
+        return None
 
     def _build(self, training: Stepper) -> None:
         """Callbacks may want the weights before the first step."""

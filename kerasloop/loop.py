@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 import keras
 
 from kerasloop import _keras
+from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.roster import Roster
 from kerasloop.checkpoint.saver import Saver
 from kerasloop.engine.cluster import Cluster
-from kerasloop.position import Limits, Progress
+from kerasloop.position import Limits, Progress, TimeLimit
 from kerasloop.progress import Display
 from kerasloop.signals import Signals, SourceInterrupted
 from kerasloop.stepper import Stepper
@@ -33,21 +34,28 @@ class Loop:
     cluster: Cluster
     saver: Saver | None
     limits: Limits
+    time_limit: TimeLimit
     progress: Progress
-    resuming: bool
+    attach_callbacks: Callable[[], None]
     _out_of_time: bool = False
     _ran_out: bool = False  # Of data, before the planned end.
 
-    def run(self) -> None:
+    def begin_training(self, resuming: bool) -> None:
+        self.attach_callbacks()
         self.model.stop_training = False
         _keras.take_restored_epoch(self.model)  # `fit` leaves it behind.
         self.callbacks.hooks.on_train_begin()
         restored_epoch = _keras.take_restored_epoch(self.model)
-        if not self.resuming:
-            self.progress.epoch = restored_epoch or self.progress.epoch
-        elif not self.progress.epoch_step or self._is_finished():
-            self._resume()
-        while not (self._is_finished() or self._out_of_time or self._ran_out):
+        if restored_epoch and not resuming:
+            self.progress.epoch = restored_epoch
+
+    def begin_epoch(self) -> None:
+        self.model.reset_metrics()
+        self.callbacks.hooks.on_epoch_begin(self.progress.epoch)
+
+    def run(self) -> None:
+        """Goes on after `begin_training`, or after a resume."""
+        while not (self.is_finished() or self._out_of_time or self._ran_out):
             if self.training.feed.exhausted and not self.progress.epoch_step:
                 self._ran_out = True
             else:
@@ -56,7 +64,7 @@ class Loop:
             self._warn_of_exhaustion()
         self._close()
 
-    def _is_finished(self) -> bool:
+    def is_finished(self) -> bool:
         progress, limits = self.progress, self.limits
         if progress.epoch >= limits.epochs:
             return True
@@ -64,13 +72,9 @@ class Loop:
 
     def _run_epoch(self) -> None:
         started = time.monotonic()
-        self.model.reset_metrics()
-        self.callbacks.hooks.on_epoch_begin(self.progress.epoch)
-        if self.resuming:
-            self._resume()
-        with self._saving_if_interrupted():
-            is_complete = self.progress.validating or self._train()
-        if not is_complete:
+        if not self.progress.epoch_step:  # Otherwise the resume has begun it.
+            self.begin_epoch()
+        if not (self.progress.validating or self._train()):
             self._save()
             self.display.say(f"Out of time, and paused at step {self.progress.step}.")
         elif self.progress.epoch_step:
@@ -79,39 +83,57 @@ class Loop:
     def _train(self) -> bool:
         """Runs the epoch's steps. Returns False if it pauses before their end."""
         progress, limits, training = self.progress, self.limits, self.training
-        hooks = self.callbacks.batch_hooks("train")
-        left = min(limits.steps_per_epoch - progress.epoch_step, limits.max_steps - progress.step)
+        hooks, feed = self.callbacks.batch_hooks("train"), training.feed
         wraps = limits.steps_per_epoch < math.inf
-        training.feed.plan(left, wraps, begun=progress.epoch_step > 0)
+        # An epoch whose pass started afresh keeps its length. Else short calls would never end it.
+        is_cut = feed.is_afresh and progress.epoch_step > 0 and not wraps and feed.source.restarts
+        length = (feed.source.length if is_cut else None) or limits.steps_per_epoch
+        left = min(length - progress.epoch_step, limits.max_steps - progress.step)
+        feed.plan(left, wraps, begun=progress.epoch_step > 0)
         self.display.begin(self._label(), self._epoch_length(left, wraps), progress.epoch_step)
         while not progress.stopped:
-            steps = training.advance(progress.epoch_step, hooks, self._room())
-            if not steps:
-                self._ran_out = wraps and training.feed.exhausted
+            if not (steps := self._advance(hooks)):
+                self._ran_out = wraps and feed.exhausted
                 break
-            progress.step += steps
-            progress.epoch_step += steps
             self.display.update(steps, training.logs)
-            stop = self.model.stop_training and progress.epoch_step % hooks.stride == 0
-            self._between_steps(stop)
+            self._between_steps(self._must_stop(hooks))
             if self._out_of_time:
-                if self.saver and not self.cluster.on_chief(lambda: training.feed.spent):
+                if self.saver and not self.cluster.on_chief(lambda: feed.spent):
                     return False
                 break
         hooks.finish(progress.epoch_step, training.logs)
-        training.feed.end_period()
+        with self._saving_on_error():
+            feed.end_period(ends_pass=is_cut)
         return True
+
+    def _advance(self, hooks: BatchHooks) -> int:
+        """Runs one block, and counts its steps."""
+        progress = self.progress
+        try:
+            steps = self.training.advance(progress.epoch_step, hooks, self._room())
+        except (Exception, SourceInterrupted) as error:
+            made = self.training.steps_before_error
+            if made is not None and (hooks.are_level or isinstance(error, SourceInterrupted)):
+                progress.count(made)
+                progress.stopped = bool(made and self._must_stop(hooks))
+                self._save_before_raising(error)
+            raise
+        progress.count(steps)
+        return steps
+
+    def _must_stop(self, hooks: BatchHooks) -> bool:
+        return self.model.stop_training and self.progress.epoch_step % hooks.stride == 0
 
     def _end_epoch(self, started: float) -> None:
         progress = self.progress
         progress.validating = True
         logs = _keras.epoch_logs(self.model, self.training.logs)
-        validating = self.saver.validating() if self.saver else contextlib.nullcontext()
-        with validating, self._saving_if_interrupted():
+        ending = self.saver.ending_epoch() if self.saver else contextlib.nullcontext()
+        with ending, self._saving_on_error():
             validation_logs, skipped = self.validation.run(progress.epoch, self._between_tests)
-        logs |= validation_logs
-        self.display.end()
-        self.callbacks.end_epoch(progress.epoch, logs, skipped)
+            logs |= validation_logs
+            self.display.end()
+            self.callbacks.end_epoch(progress.epoch, logs, skipped)
         shown = self.validation.without_aliases(self.callbacks.epoch_logs)
         self.display.epoch_line(
             self._label(), progress.epoch_step, time.monotonic() - started, shown
@@ -127,7 +149,7 @@ class Loop:
     def _between_steps(self, stop: bool, must_save: bool = False) -> None:
         """Agrees with the other workers on what happens next, saves, and lets a signal through."""
         due = must_save or bool(self.saver and self.saver.is_due(self.progress.step))
-        late = time.monotonic() >= self.limits.deadline
+        late = self.time_limit.is_over()
         votes = self.cluster.exchange((bool(stop), late, due, self.signals.pending or 0))
         stop, self._out_of_time, due, signal = map(max, zip(*votes, strict=True))
         self.progress.stopped |= stop
@@ -152,46 +174,26 @@ class Loop:
 
     def _room(self) -> float:
         room = self.saver.room(self.progress.step) if self.saver else math.inf
-        step_seconds = self.training.runner.step_seconds
-        if step_seconds and self.limits.deadline < math.inf:
-            room = min(room, max(1, int((self.limits.deadline - time.monotonic()) / step_seconds)))
+        step_seconds, seconds = self.training.runner.step_seconds, self.time_limit.seconds_left()
+        if step_seconds and seconds < math.inf:
+            room = min(room, max(1, int(seconds / step_seconds)))
         return room
 
     def _save(self) -> None:
         if self.saver and self.progress.step:
             self.saver.save(self.progress)
 
+    def _save_before_raising(self, error: BaseException) -> None:
+        if self.saver:
+            self.saver.save_before_raising(self.progress, error)
+
     @contextlib.contextmanager
-    def _saving_if_interrupted(self) -> Iterator[None]:
+    def _saving_on_error(self) -> Iterator[None]:
         try:
             yield
-        except SourceInterrupted:
-            if self.progress.epoch_step:  # Otherwise the last epoch's save is the right one.
-                self._save()
+        except (Exception, SourceInterrupted) as error:
+            self._save_before_raising(error)
             raise
-
-    def _resume(self) -> None:
-        assert self.saver
-        self.resuming = False
-        state = "is finished, after" if self._is_finished() else "goes on from"
-        self.display.say(f"The checkpointed run {state} step {self.progress.step}.")
-        self.saver.restore(self._replaying)
-        self.display.end()
-        self.model.stop_training = self.progress.stopped
-
-    def _replaying(self, name: str, total: int) -> Callable[[int], None]:
-        announced = False  # Only a source that has to be read again reports anything.
-
-        def on_replayed(batches: int) -> None:
-            nonlocal announced
-            if not announced:
-                announced = True
-                self.display.say(f"Reading {total} batches of {name} again, without training.")
-                self.display.begin("Replaying", total)
-            self.display.update(batches)
-            self.signals.deliver()
-
-        return on_replayed
 
     def _close(self) -> None:
         self.display.end()

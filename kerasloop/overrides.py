@@ -26,6 +26,13 @@ def users_class_defines(classes: Iterable[type], *methods: str) -> bool:
     )
 
 
+def closed_over(function: Any) -> Iterator[Any]:
+    """Yields the values in a function's closure."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # Its variable has no value yet.
+            yield cell.cell_contents
+
+
 @contextlib.contextmanager
 def attributes_set(target: Any, **values: Any) -> Iterator[None]:
     """Sets attributes on one instance, unseen by Keras's tracking, and then puts all back."""

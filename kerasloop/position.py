@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import time
+import warnings
 from typing import Any
 
 
@@ -16,10 +18,47 @@ class Progress:
     stopped: bool = False  # By a callback.
     epoch_logs: dict[str, Any] | None = None  # Of the last finished epoch.
 
+    def count(self, steps: int) -> None:
+        self.step += steps
+        self.epoch_step += steps
+
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
+    """The counts at which a run or an epoch ends."""
+
     epochs: float = math.inf
     steps_per_epoch: float = math.inf
     max_steps: float = math.inf
-    deadline: float = math.inf  # On the clock of `time.monotonic`.
+
+
+class TimeLimit:
+    """`max_time`, counted from when this is made."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds or math.inf
+        self._asked = self._deadline = time.monotonic() + self._seconds
+        self._is_owed_half = False
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def allow_for_replay(self) -> None:
+        """Leaves half of the time for training, after the block that compiles the step."""
+        self._is_owed_half = True
+
+    def is_over(self) -> bool:
+        """Call after each block."""
+        if self._is_owed_half:
+            self._is_owed_half = False
+            self._deadline = max(self._deadline, time.monotonic() + self._seconds / 2)
+        now = time.monotonic()
+        if self._asked <= now < self._deadline:
+            self._asked = math.inf
+            warnings.warn(
+                f"This call overruns its `max_time` of {self._seconds:g} s, to train for half of "
+                "that after reading its data again. For a quicker resume, give the source "
+                '`state_dict()` and `load_state_dict()`, or pass `Checkpoint(..., replay="none")`.',
+                stacklevel=2,
+            )
+        return now >= self._deadline

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasloop.callbacks.batch_hooks import BatchHooks
+from kerasloop.checkpoint.schema import StepperState
 from kerasloop.data.arrays import LIST_OF_BATCHES
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block
 from kerasloop.data.feed import Feed
@@ -23,6 +24,8 @@ class Stepper:
         self.runner = runner
         self.logs: dict[str, Any] = {}  # Of the last step.
         self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
+        # If `advance` raises, the steps that it made before. None if a step itself failed.
+        self.steps_before_error: int | None = 0
         self._max_block_steps = min(max_block_steps or math.inf, MAX_BLOCK_STEPS)
         self._lockstep = Lockstep(feed, always=max_block_steps == 1)
         self._has_run = False
@@ -36,6 +39,7 @@ class Stepper:
 
     def advance(self, step: int, hooks: BatchHooks, room: float = math.inf) -> int:
         """Runs up to `room` steps, from the period's step `step`. Returns 0 at the period's end."""
+        self.steps_before_error = 0
         room = min(room, hooks.room(step), self._max_block_steps, self.runner.comfortable_steps)
         is_eager = self.runner.engine == "eager"
         in_lockstep = self._lockstep.applies(hooks.hears_each_step or is_eager)
@@ -50,6 +54,7 @@ class Stepper:
             return 0
         if not hook_first:
             self._announce(step, hooks)
+        self.steps_before_error = None
         try:
             job = self.runner.prepare(span, hooks.halts_on_nan)
             self._check_names(job.log_names)
@@ -65,6 +70,7 @@ class Stepper:
         self.feed.use(outcome.steps)
         self.logs = outcome.logs(outcome.steps - 1)
         self._check_names(list(self.logs))
+        self.steps_before_error = outcome.steps
         with self._lockstep.watching(hooks.hears_each_step):
             hooks.after(step, outcome.steps, outcome.logs)
         self._lockstep.end_block()
@@ -81,19 +87,13 @@ class Stepper:
         )
         error.add_note(f"Raised at {batches} of {source.name}, counted from the epoch's start.")
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StepperState:
         return {"data": self.feed.state(), "runner": self.runner.state(), "logs": self.logs}
 
-    def restore(
-        self,
-        state: dict[str, Any],
-        replaying: Callable[[str, int], Callable[[int], None]],
-        pass_limit: float = math.inf,
-    ) -> None:
+    def restore(self, state: StepperState) -> None:
+        """Restores all but the position in the data."""
         self.logs = state["logs"]
         self.runner.restore(state["runner"])
-        on_replayed = replaying(self.feed.source.name, state["data"]["batches_used"])
-        self.feed.seek(state["data"], on_replayed, pass_limit)
 
     def close(self) -> None:
         self.runner.close()

@@ -10,6 +10,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.callbacks.roster import Roster
+from kerasloop.checkpoint.schema import StepperState
 from kerasloop.progress import Display
 from kerasloop.stepper import Stepper
 from kerasloop.variables import training_undisturbed
@@ -17,6 +18,8 @@ from kerasloop.variables import training_undisturbed
 
 @dataclasses.dataclass
 class ValidationSet:
+    """One set of data, and when and how much of it is evaluated."""
+
     name: str | None  # None for a single set that was passed as `fit` takes it.
     stepper: Stepper
     steps: int | None
@@ -29,11 +32,13 @@ class ValidationSet:
 
 
 class Validation:
+    """All the validation sets of one call."""
+
     def __init__(
         self, model: keras.Model, sets: list[ValidationSet], callbacks: Roster, display: Display
     ) -> None:
         self.names = [one.name for one in sets]
-        self.steppers = [one.stepper for one in sets]
+        self.steppers = {one.name: one.stepper for one in sets}
         self._model = model
         self._sets = sets
         self._callbacks = callbacks
@@ -61,16 +66,13 @@ class Validation:
         aliases = {"val_" + key.removeprefix(prefix) for key in logs if key.startswith(prefix)}
         return {k: v for k, v in logs.items() if k not in aliases or k.startswith(prefix)}
 
-    def state(self) -> dict[str | None, Any]:
+    def state(self) -> dict[str | None, StepperState]:
         return {one.name: one.stepper.state() for one in self._sets}
 
-    def restore(self, state: dict[str | None, Any], replaying: Any) -> None:
-        for one in self._sets:
-            if one.name in state:
-                feed = one.stepper.feed
-                feed.rewind_randomness(state[one.name]["data"])
-                limit = one.steps if one.steps and feed.source.restarts else math.inf
-                one.stepper.restore(state[one.name], replaying, limit)
+    def pass_limit(self, name: str | None) -> float:
+        """Returns the most batches that are taken from one pass of a set."""
+        one = self._sets[self.names.index(name)]
+        return one.steps if one.steps and one.stepper.feed.source.restarts else math.inf
 
     def _evaluate(
         self, one: ValidationSet, between_blocks: Callable[[], bool]

@@ -4,7 +4,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run side by side.
 
+import contextlib
 import threading
+import time
 
 import keras
 import numpy as np
@@ -19,6 +21,36 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+class Clock:
+    """Stands still, unless it is told that time has passed."""
+
+    def __init__(self):
+        self.now, self.tick = 1000.0, 0
+
+    def read(self):
+        self.now += self.tick
+        return self.now
+
+    @contextlib.contextmanager
+    def racing(self, races):
+        """Makes everything that is timed take a minute."""
+        self.tick = 60 * races
+        try:
+            yield
+        finally:
+            self.tick = 0
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "monotonic", clock.read)
+    return clock
 
 
 @pytest.fixture(autouse=True)

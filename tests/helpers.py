@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import pathlib
 import subprocess
@@ -15,6 +16,7 @@ import tensorflow as tf
 from keras import layers
 
 import kerasloop
+from kerasloop.checkpoint.store import Store
 
 gc.freeze()  # Tracing makes much garbage, and each collection would walk all of TensorFlow.
 gc.set_threshold(200_000)
@@ -134,6 +136,35 @@ class Calls(keras.callbacks.Callback):
 
 def after_step(action):
     return keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: action(batch))
+
+
+class Crash(Exception):
+    """An error that a run survives with a save."""
+
+
+class Kill(BaseException):
+    """Ends a run as SIGKILL would, without a save."""
+
+
+def raising(error, at, hook="on_train_batch_end"):
+    """Returns a callback that raises at the given call of a hook, counted from 1."""
+    callback, calls = keras.callbacks.Callback(), itertools.count(1)
+
+    def count(*_, **__):
+        if next(calls) == at:
+            raise error
+
+    setattr(callback, hook, count)
+    return callback
+
+
+def saves(folder):
+    return sorted(folder.glob("kerasloop-0*"))
+
+
+def saved_step(folder):
+    newest = Store(folder, keep=1).newest()
+    return newest and newest.state["progress"]["step"]
 
 
 def values(variables):

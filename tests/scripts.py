@@ -203,12 +203,13 @@ def arrays_of(script, batch_size=4, seed=0):
 class Listed(keras.utils.PyDataset):
     def __init__(self, batches):
         super().__init__()
-        self.batches = batches
+        self.batches, self.before_read = batches, lambda: None
 
     def __len__(self):
         return len(self.batches)
 
     def __getitem__(self, index):
+        self.before_read()
         return self.batches[index]
 
 

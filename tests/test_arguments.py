@@ -106,6 +106,7 @@ def test_other_public_arguments():
         (lambda: kerasloop.Checkpoint("a", every_steps=0), "every_steps"),
         (lambda: kerasloop.Checkpoint("a", every_seconds=-1), "every_seconds"),
         (lambda: kerasloop.Checkpoint("a", keep=0), "keep"),
+        (lambda: kerasloop.Checkpoint("a", replay=True), "replay"),
         (lambda: kerasloop.Checkpoint("gs://bucket/run"), "directory"),
         (lambda: kerasloop.Update("adamant"), "optimizer"),
         (lambda: kerasloop.Update("adam", every=0), "every"),

@@ -3,17 +3,17 @@
 import contextlib
 import dataclasses
 import io
+import itertools
+import re
 import tempfile
-import warnings
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Calls, assert_close, values
+from helpers import Calls, Crash, Kill, assert_close, user_warnings, values
 from hypothesis import given, note, seed
 from scripts import (
-    EPOCHS,
     GENERATED,
     SEEDS,
     arguments_of,
@@ -22,11 +22,15 @@ from scripts import (
     drawn,
     model_of,
     script_from,
+    what_fit_needs,
 )
 
 import kerasloop
 
 pytestmark = [pytest.mark.timeout(0), pytest.mark.filterwarnings("ignore")]
+
+CAUSES = ["kill", "source error", "divergence"]
+RESUMED_EPOCHS = 3  # So that there may be two passes to skip.
 
 
 class EpochCalls(Calls):
@@ -255,23 +259,43 @@ def compare_with_fit(script, recorder, in_a_hook, between_calls):
     assert_close(actual, expected, tolerance=1e-4, equal_nan=script.bad in ("nan", "inf"))
 
 
-class Crash(Exception):
-    pass
+@dataclasses.dataclass(frozen=True)
+class Stop:
+    """How a run is stopped, and how it is started again."""
+
+    step: int
+    cause: str
+    replay: str
+    is_slow: bool  # Whether reading took so long that "auto" skips passes.
+    shuffle: bool | str
+    adapts_again: bool
+    bits: str
 
 
 def resume_from(random):
-    script = script_from(random, bad_values=["nan"])
-    return (
-        script,
-        random.randrange(1, script.batches * EPOCHS),
-        random.choice([True, False, "batch"]),
-        random.choice([True, False]),
-        random.choice(["MT19937", "MT19937", "MT19937", "PCG64", "Philox"]),
+    script, cause = script_from(random, bad_values=["nan"]), random.choice(CAUSES)
+    sources = [script.source] * 2 + ["dataset", "pydataset", "generator"]
+    source = random.choice(["pydataset", "generator"] if cause == "source error" else sources)
+    if script.container == "dataclass":  # Only tf.data gives these.
+        source, cause = script.source, cause.replace("source error", "kill")
+    script = dataclasses.replace(script, source=source)
+    script = dataclasses.replace(script, **what_fit_needs(script))
+    # No state after a NaN is saved, so the stop comes before it.
+    script = dataclasses.replace(script, bad_batch=script.bad_batch or 7)
+    last = script.bad_batch // 2 + 1 if script.bad else script.batches * RESUMED_EPOCHS
+    return script, Stop(
+        step=random.randrange(1, last),
+        cause=cause,
+        replay=random.choice(["auto", "auto", "all", "none"]),
+        is_slow=random.random() < 0.7,
+        shuffle=not script.bad and random.choice([True, False, "batch"]),
+        adapts_again=random.choice([True, False]),
+        bits=random.choice(["MT19937", "MT19937", "MT19937", "PCG64", "Philox"]),
     )
 
 
 @pytest.mark.parametrize("number", SEEDS)
-def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number):
+def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number, clock):
     @GENERATED
     @seed(number)
     @given(drawn(resume_from, number))
@@ -279,46 +303,77 @@ def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number):
         note(case)
         original = np.random.get_bit_generator()
         try:
-            compare_with_unbroken(*case)
+            compare_with_unbroken(*case, clock)
         finally:
             np.random.set_bit_generator(original)  # Hypothesis puts its state back.
 
     check()
 
 
-def compare_with_unbroken(script, stop, shuffle, adapts_again, bits):
-    def train(checkpoint=None, on_save=None, adapts=True):
-        np.random.set_bit_generator(getattr(np.random, bits)())
+def resumable_arguments(script, stop, before_read):
+    arguments = arguments_of(script) | {"epochs": RESUMED_EPOCHS, "shuffle": stop.shuffle}
+    data = arguments["x"]
+    if script.source == "dataset" and stop.shuffle and not script.short_last:
+        arguments["x"] = data.shuffle(5, seed=1)
+    elif script.source == "generator":
+        arguments["x"] = (before_read() or batch for batch in data if np.random.random() < 0.8)
+    elif script.source == "pydataset":
+        data.before_read = before_read
+    return arguments
+
+
+def compare_with_unbroken(script, stop, clock):
+    def train(checkpoint=None, cause=None, adapts=True):
+        np.random.set_bit_generator(getattr(np.random, stop.bits)())
         keras.utils.set_random_seed(0)
         model, made = model_of(script, adapts)
         compile_as(script, kerasloop.mix_in(model))
+        reads, saved_steps = itertools.count(), []
+
+        def before_read():
+            if cause == "source error" and next(reads) == stop.step:
+                raise Crash
+
+        def on_save(steps):  # So that no callback is needed, and blocks stay long.
+            if cause == "kill" and steps > stop.step:
+                raise Kill
+            saved_steps.append(steps)
+
+        def diverge(*_, **__):
+            if max(saved_steps, default=0) >= stop.step:
+                made["body"].kernel.assign(made["body"].kernel * np.nan)
+
         made["odometer"].on_save = on_save
-        arguments = arguments_of(script)
-        if script.source == "dataset" and shuffle and not script.short_last:
-            arguments["x"] = arguments["x"].shuffle(5, seed=1)
-        elif script.source == "generator":
-            arguments["x"] = (batch for batch in arguments["x"] if np.random.random() < 0.8)
-        with contextlib.redirect_stdout(io.StringIO()) as output, warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*not .*exact")
+        spoiler = keras.callbacks.LambdaCallback(on_train_batch_begin=diverge)
+        with contextlib.redirect_stdout(io.StringIO()) as output, user_warnings() as warned:
             history = model.fit_custom(
-                **arguments,
-                shuffle=shuffle,
+                **resumable_arguments(script, stop, before_read),
+                callbacks=[spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence"),
                 checkpoint=checkpoint,
                 engine=script.engine,
                 max_block_steps=script.block,
                 verbose=2,
             )
         state = values(model.variables + model.optimizer.variables)
-        return [state, history, history.engine], output.getvalue()
+        return [state, history, history.engine], output.getvalue(), " ".join(warned)
 
-    def crash(steps):
-        if steps > stop:
-            raise Crash
-
-    unbroken, _ = train()
+    unbroken, *_ = train()
     with tempfile.TemporaryDirectory() as folder:
-        with pytest.raises(Crash):  # In the middle of the next save, so no callback is needed.
-            train(kerasloop.Checkpoint(folder, every_steps=stop), on_save=crash)
-        resumed, output = train(folder, adapts=adapts_again)
-    assert f"goes on from step {stop}." in output
+        every_steps = None if stop.cause == "source error" else stop.step
+        ending = {"kill": Kill, "source error": Crash}.get(stop.cause)
+        with (
+            pytest.raises(ending) if ending else contextlib.nullcontext(),
+            clock.racing(stop.is_slow),
+        ):
+            assert "has diverged" in train(kerasloop.Checkpoint(folder, every_steps), stop.cause)[2]
+        checkpoint = kerasloop.Checkpoint(folder, replay=stop.replay)
+        resumed, output, warned = train(checkpoint, adapts=stop.adapts_again)
+    assert f"goes on from step {stop.step}." in output
+    assert not re.search("not (be )?exact|has changed", warned)
+    starts_afresh = stop.replay == "none" and script.source in ("dataset", "pydataset", "generator")
+    assert ("starts afresh" in warned) == starts_afresh
+    if starts_afresh:  # Other batches follow, but the epochs before are kept and the rest is run.
+        assert ("again, without training" in output, resumed[1].epoch) == (False, unbroken[1].epoch)
+        done = stop.step // script.batches
+        resumed, unbroken = (run[1].history["loss"][:done] for run in (resumed, unbroken))
     assert_close(resumed, unbroken, tolerance=0, equal_nan=script.bad == "nan")

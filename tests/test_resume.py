@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import keras
 import numpy as np
@@ -11,8 +10,9 @@ import runs
 import tensorflow as tf
 from helpers import (
     EAGER,
-    ROOT,
     Calls,
+    Crash,
+    Kill,
     SlowTape,
     Tape,
     after_step,
@@ -20,6 +20,7 @@ from helpers import (
     constant_model,
     counting,
     numbered,
+    raising,
     regression,
     run_python,
     targets,
@@ -34,16 +35,8 @@ from kerasloop import Checkpoint, mix_in
 X, Y = regression(20)
 
 
-class Crash(Exception):
-    pass
-
-
 def crash_at(epoch):
-    def crash(index, logs):
-        if index == epoch:
-            raise Crash
-
-    return keras.callbacks.LambdaCallback(on_epoch_begin=crash)
+    return raising(Crash, epoch + 1, "on_epoch_begin")
 
 
 @pytest.fixture(scope="module")
@@ -126,9 +119,8 @@ def test_a_crash_goes_back_to_the_last_interval(tmp_path):
         model.fit_custom(X, Y, 2, **options, **EAGER)
         return model
 
-    crash = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda b, logs: 1 / (b - 6))
-    with pytest.raises(ZeroDivisionError):
-        train(two_layers(optimizer="adam"), crash)
+    with pytest.raises(Kill):
+        train(two_layers(optimizer="adam"), raising(Kill, 7))
     calls = Calls()
     model = train(two_layers(optimizer="adam", seed=5), calls)
     assert [name for name, _, _ in calls.calls[:2]] == ["train_begin", "epoch_begin"]
@@ -306,18 +298,14 @@ def test_max_time_pauses_without_closing_the_epoch(tmp_path, same_iterator):
     assert history.history["steps"] == [5, 10]
 
 
-def test_every_seconds(tmp_path):
-    slow = after_step(lambda batch: time.sleep(0.02) or 1 / (batch - 5))
-    options = {
-        "steps_per_epoch": 9,
-        "checkpoint": Checkpoint(tmp_path, every_seconds=0.01),
-        **EAGER,
-    }
-    with pytest.raises(ZeroDivisionError):
-        Tape().fit_custom(counting(), callbacks=[slow], **options)
+def test_every_seconds(tmp_path, clock):
+    options = {"steps_per_epoch": 9, "checkpoint": Checkpoint(tmp_path, every_seconds=50), **EAGER}
+    callbacks = [after_step(lambda _: clock.sleep(20)), raising(Kill, 8)]
+    with pytest.raises(Kill):
+        Tape().fit_custom(counting(), callbacks=callbacks, **options)
     calls = Calls()
     Tape().fit_custom(counting(), callbacks=[calls], **options)
-    assert calls.of("train_batch_end")[0][0] == 5
+    assert calls.of("train_batch_end")[0][0] == 6
 
 
 def test_a_source_with_state_is_saved_at_the_last_trained_batch_and_not_replayed(tmp_path):
@@ -466,22 +454,62 @@ def test_weights_that_their_owner_saves_in_its_own_way_resume_exactly(tmp_path, 
     assert train(2, tmp_path) == train(2, None)
 
 
-def test_the_checkpoint_of_format_1_resumes(tmp_path):
-    """Made by `runs.everything(folder, extra=[Interrupter(8)])`. Never make it again."""
-    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
-    expected, calls = json.loads((tmp_path / "expected.json").read_text()), Calls()
-    result = runs.everything(tmp_path, extra=[calls])
-    assert len(calls.of("train_batch_end")) == 4
-    assert result.pop("log").splitlines()[:3] == expected.pop("log").splitlines()[:3]
-    assert_close(result, expected, tolerance=1e-4)  # Another processor rounds differently.
+class Hidden(keras.layers.Layer):
+    """Keeps its sublayers under a name that Keras's saving skips."""
+
+    def __init__(self, adapts):
+        super().__init__()
+        self._layers = [keras.layers.Normalization(), keras.layers.Dense(2)]
+        self._layers[0].adapt(X * 9 if adapts else X)
+        self._layers[1].build(X.shape)
+
+    def call(self, x):
+        return self._layers[1](self._layers[0](x))
 
 
-@pytest.mark.parametrize("name", runs.STORED_SOURCES)
-def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):
-    """Made by `runs.stored_source(name, folder, 5)`. Never make them again."""
-    fixtures = ROOT / "tests/fixtures/format-1-sources"
-    shutil.copytree(fixtures / name, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+def test_layers_that_keras_does_not_save_come_back_with_what_they_derive(tmp_path, engine):
+    def train(epochs, folder, adapts=True):
+        keras.utils.set_random_seed(0)
+        model = mix_in(keras.Sequential([keras.Input((3,)), Hidden(adapts)]))
+        model.compile("adam", "mse")
+        history = model.fit_custom(X, Y, 10, epochs, 0, checkpoint=folder, engine=engine)
+        return runs.outcome(model, history)
+
+    train(1, tmp_path)
+    assert train(2, tmp_path, adapts=False) == train(2, None)
+
+
+def with_a_weight_that_a_callback_raises(epochs, folder, engine, size=1):
+    model, weight = two_layers(), tf.Variable(np.ones(size, "float32"), name="kl_weight")
+    model.compile("sgd", lambda y, y_pred: weight[0] * (y_pred - y) ** 2)
+    anneal = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: weight.assign(weight * 1.5))
     with user_warnings() as warned:
-        runs.stored_source(name, tmp_path, 11)
-        trained = runs.stored_source(name, tmp_path, 20)
-    assert (trained, warned) == (json.loads((fixtures / "expected.json").read_text())[name], [])
+        history = model.fit_custom(X, Y, 10, epochs, 0, [anneal], checkpoint=folder, engine=engine)
+    return history.history, warned
+
+
+def test_a_small_variable_that_the_step_only_reads_is_saved(tmp_path):
+    assert with_a_weight_that_a_callback_raises(2, tmp_path, "graph")[1] == []
+    resumed = with_a_weight_that_a_callback_raises(3, tmp_path, "graph")
+    assert resumed == with_a_weight_that_a_callback_raises(3, None, "graph")
+    (warning,) = with_a_weight_that_a_callback_raises(4, tmp_path, "graph", size=2)[1]
+    assert "no longer fit" in warning
+
+
+@pytest.mark.parametrize(("engine", "size"), [("eager", 1), ("graph", 100_000)])
+def test_a_variable_that_is_read_and_not_saved_is_named(tmp_path, engine, size):
+    (warning,) = with_a_weight_that_a_callback_raises(2, tmp_path, engine, size)[1]
+    assert "not saved: 'kl_weight'." in warning
+
+
+def test_a_change_that_a_callback_makes_to_a_source_with_state_is_saved(tmp_path):
+    def train(epochs, folder):
+        keras.utils.set_random_seed(0)
+        model, held_out = two_layers(), runs.Stateful()
+        peek = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: held_out.rng.random())
+        options = {"validation_data": held_out, "validation_steps": 2, "checkpoint": folder}
+        return model.fit_custom(X, Y, epochs=epochs, callbacks=[peek], **options, **EAGER).history
+
+    train(1, tmp_path)
+    assert train(2, tmp_path) == train(2, None)

@@ -1,7 +1,10 @@
-"""Checkpoints on the disk: damage, refusals, locks and the format."""
+"""Checkpoints on the disk: damage, refusals, locks, and folders of all kinds."""
 
-import collections
+import errno
+import fcntl
 import json
+import multiprocessing
+import os
 import resource
 import shutil
 import signal
@@ -16,17 +19,15 @@ from helpers import (
     batches_of,
     counting,
     regression,
+    run_python,
+    saves,
     two_layers,
     user_warnings,
     values,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as npst
 
 import kerasloop
 from kerasloop import Checkpoint
-from kerasloop.checkpoint import codec
 
 X, Y = regression(8)
 FILES = ["manifest.json", "model.weights.h5", "state.bin", "state.json"]
@@ -44,10 +45,6 @@ def train(folder, epochs, **options):
         **options,
     )
     return model
-
-
-def saves(folder):
-    return sorted(folder.glob("kerasloop-0*"))
 
 
 def flip(path):
@@ -80,13 +77,14 @@ def test_a_damaged_checkpoint_is_skipped_and_all_damaged_is_an_error(tmp_path, n
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     train(tmp_path, 2)
     manifest = saves(tmp_path)[-1] / "manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.* Upgrade kerasloop"):
+    manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.* Upgrade kerasloop"):
         train(tmp_path, 3)
     assert manifest.exists()
 
 
-def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path):
+@pytest.mark.parametrize("room", [4096, 4 << 20])  # Too little for the weights, or for the rest.
+def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, room):
     class Large(keras.callbacks.Callback):
         def state_dict(self):
             return np.zeros(1 << 20)
@@ -98,7 +96,7 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path):
     train(folder, 1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(OSError, match="earlier saves are whole"):
             train(folder, 2, callbacks=[Large()])
@@ -131,6 +129,99 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     with pytest.raises(RuntimeError, match="Another run is using"):
         train(tmp_path, 1, callbacks=[after_step(lambda _: train(tmp_path, 1))])
     assert train(tmp_path, 1).trained() == [0, 1]
+
+
+def is_locked(folder):
+    """Asks from another process, with nothing of kerasloop's."""
+    script = "import fcntl, sys; fcntl.flock(open(sys.argv[1]), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    try:
+        run_python("-c", script, folder / "kerasloop.lock")
+    except AssertionError as error:
+        return "BlockingIOError" in str(error)
+    return False
+
+
+def test_the_lock_holds_when_a_callback_copies_the_folder(tmp_path):
+    def copy(*_):
+        shutil.copytree(tmp_path / "run", tmp_path / "copy", dirs_exist_ok=True)
+        seen.append(is_locked(tmp_path / "run"))
+
+    seen = []
+    train(tmp_path / "run", 2, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=copy)])
+    assert (seen, is_locked(tmp_path / "run")) == ([True, True], False)
+    assert train(tmp_path / "copy", 2).trained() == [0, 1, 2, 3]
+
+
+def test_a_forked_worker_neither_drops_the_lock_nor_keeps_it(tmp_path):
+    def has_the_lock_open():
+        links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        os._exit(str(tmp_path / "kerasloop.lock") in links)
+
+    def fork(*_):
+        worker = multiprocessing.get_context("fork").Process(target=has_the_lock_open)
+        worker.start()
+        worker.join()
+        seen.append((worker.exitcode, is_locked(tmp_path)))
+
+    seen = []
+    train(tmp_path, 1, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=fork)])
+    assert seen == [(0, True)]
+
+
+def lacking(monkeypatch, number, module, *calls):
+    """Stands in for a file system that does not have these calls."""
+
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    for call in calls:
+        monkeypatch.setattr(module, call, refuse)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_folder_without_locks_warns_trains_and_resumes(tmp_path, monkeypatch, number):
+    lacking(monkeypatch, number, fcntl, "flock", "lockf")
+    for epochs in (1, 3):
+        steps = []
+        with user_warnings() as warned:
+            model = train(tmp_path, epochs, callbacks=[after_step(steps.append)])
+        assert ["cannot be locked" in text for text in warned] == [True]
+    assert (model.trained(), len(steps)) == (list(range(6)), 4)
+
+
+def test_a_folder_that_cannot_rename_link_or_sync_trains_and_resumes(tmp_path, monkeypatch):
+    lacking(monkeypatch, errno.EOPNOTSUPP, os, "rename", "replace", "link", "symlink", "fsync")
+    steps = []
+    with user_warnings() as warned:
+        train(tmp_path, 2)
+        model = train(tmp_path, 4, callbacks=[after_step(steps.append)])
+    assert (model.trained(), len(steps), warned) == (list(range(8)), 4, [])
+    assert len(saves(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("left", [[], ["unfinished"], ["unfinished", *FILES[1:]]])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_save_that_was_cut_short_is_no_damage_even_if_it_was_the_first(tmp_path, left, epochs):
+    train(tmp_path, epochs)
+    cut = saves(tmp_path)[-1]
+    (cut / "unfinished").touch()
+    for path in [path for path in cut.iterdir() if path.name not in left]:
+        path.unlink()
+    steps = []
+    with user_warnings() as warned:
+        model = train(tmp_path, epochs, callbacks=[after_step(steps.append)])
+    assert (model.trained(), len(steps), warned) == (list(range(2 * epochs)), 2, [])
+    assert (cut.exists(), len(saves(tmp_path))) == (False, epochs)
+
+
+@pytest.mark.parametrize("name", ["kerasloop-00000001", "kerasloop-partial"])
+def test_deleting_follows_no_link(tmp_path, name):
+    train(tmp_path / "theirs", 1)
+    (theirs,) = saves(tmp_path / "theirs")
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours" / name).symlink_to(theirs)
+    assert train(Checkpoint(tmp_path / "ours", keep=1), 3).trained() == list(range(6))
+    assert sorted(path.name for path in theirs.iterdir()) == FILES
 
 
 def wider():
@@ -189,41 +280,3 @@ def test_the_weights_file_is_one_that_keras_reads(tmp_path):
     model.fit_custom(X, Y, checkpoint=tmp_path, verbose=0, engine="eager")
     plain.load_weights(saves(tmp_path)[-1] / "model.weights.h5")
     assert_close(plain, model, tolerance=0)
-
-
-LEAVES = (
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats()
-    | st.text()
-    | st.binary()
-    | npst.arrays(
-        npst.scalar_dtypes() | npst.unicode_string_dtypes(),
-        npst.array_shapes(min_dims=0, min_side=0),
-    )
-    | npst.from_dtype(np.dtype("float32"))
-)
-KEYS = st.text() | st.integers() | st.none() | st.tuples(st.integers())
-PLAIN_DATA = st.recursive(
-    LEAVES,
-    lambda inner: (
-        st.lists(inner)
-        | st.tuples(inner, inner)
-        | st.dictionaries(KEYS, inner)
-        | st.lists(inner).map(lambda items: collections.deque(items, 9))
-    ),
-    max_leaves=8,
-)
-
-
-@settings(max_examples=200)
-@given(PLAIN_DATA)
-def test_plain_data_comes_back_as_it_was(value):
-    with np.printoptions(floatmode="unique"):
-        assert repr(codec.decode(*codec.encode(value))) == repr(value)
-
-
-def test_anything_else_is_refused_by_its_place():
-    with pytest.raises(TypeError, match=r"state\['a'\]\['b'\], a object"):
-        codec.encode({"a": {"b": object()}})

@@ -24,6 +24,10 @@ class BatchHooks:
         self.hears_each_step = bool(self._each)
         self._is_live = any(hearing is Hearing.LIVE for _, hearing in heard)
         self.halts_on_nan = any(isinstance(callback, NaNGuard) for callback in self._all)
+        self._early = [callback for callback in self._each if callback.acts_before_steps(phase)]
+        # Whether the callbacks have heard of the steps that were made, and of no other. One that
+        # raised counts as having heard, unless it has a state that the error may have torn.
+        self.are_level = True
 
     def room(self, step: int) -> float:
         """Returns how many steps may run from `step` before a callback has to see the model."""
@@ -41,7 +45,12 @@ class BatchHooks:
     def before(self, step: int) -> None:
         if step % self.stride == 0:
             for callback in self._each:
-                getattr(callback, f"on_{self._phase}_batch_begin")(step, logs={})
+                try:
+                    getattr(callback, f"on_{self._phase}_batch_begin")(step, logs={})
+                except Exception:
+                    self.are_level = self._early[:1] == [callback] and not callback.has_state()
+                    raise
+            self.are_level = not self._early
 
     def after(self, first: int, count: int, logs: Callable[[int], dict[str, Any]]) -> None:
         overrun = 0
@@ -50,8 +59,9 @@ class BatchHooks:
             if offset:
                 self.before(step)
             if (step + 1) % self.stride == 0:
-                self._end(self._all if offset == count - 1 else self._each, step, logs(offset))
+                self._end(step, logs(offset), is_last=offset == count - 1)
                 overrun = overrun or (count - 1 - offset) * bool(self.stop_is_asked())
+        self.are_level = True
         if overrun:
             warnings.warn(
                 f"A callback with `async_safe = True` asked to stop, but {overrun} more steps had "
@@ -62,8 +72,13 @@ class BatchHooks:
     def finish(self, steps: int, logs: dict[str, Any]) -> None:
         """Ends the last group of steps, if it is a short one."""
         if steps % self.stride:
-            self._end(self._all, steps - 1, dict(logs))
+            self._end(steps - 1, dict(logs), is_last=True)
 
-    def _end(self, callbacks: list[Managed], step: int, logs: dict[str, Any]) -> None:
-        for callback in callbacks:
-            getattr(callback, f"on_{self._phase}_batch_end")(step, logs=logs)
+    def _end(self, step: int, logs: dict[str, Any], is_last: bool) -> None:
+        for callback in self._all if is_last else self._each:
+            try:
+                getattr(callback, f"on_{self._phase}_batch_end")(step, logs=logs)
+            except Exception:
+                unheard = self._each[-1:] if is_last else self._each
+                self.are_level = unheard in ([], [callback]) and not callback.has_state()
+                raise

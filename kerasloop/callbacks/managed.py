@@ -10,9 +10,12 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.callbacks.forwarding import Forwarder, innermost
+from kerasloop.callbacks.journal import Journal
 
 
 class Hearing(enum.Enum):
+    """How often a callback's batch hooks must be called."""
+
     NONE = "has no use for batch hooks"
     LAST = "wants the last step of each block"
     LATE = "wants every step, but can wait for the end of the block"
@@ -31,13 +34,18 @@ class Managed(Forwarder):
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         super().__init__(callback)
         self.inner = innermost(callback)
+        self.journal: Journal | None = None  # Only in a run with a checkpoint.
+        self.resuming = False
 
     def hearing(self, phase: str) -> Hearing:
-        if self._overrides(batch_hooks(phase, "begin")):
+        if self.acts_before_steps(phase):
             return Hearing.LIVE  # Keras does not put off these either.
         if self._overrides(batch_hooks(phase, "end")):
             return Hearing.LATE if getattr(self.inner, "async_safe", False) else Hearing.LIVE
         return self.stock_hearing(phase)
+
+    def acts_before_steps(self, phase: str) -> bool:
+        return self._overrides(batch_hooks(phase, "begin"))
 
     def stock_hearing(self, phase: str) -> Hearing:
         return Hearing.NONE
@@ -59,19 +67,23 @@ class Managed(Forwarder):
         return f"{name}({monitor})" if isinstance(monitor, str) else name
 
     def stock_state(self) -> dict[str, Any]:
-        return _keras.callback_state(self.inner)
+        if isinstance(self.inner, keras.callbacks.EarlyStopping):
+            vars(self.inner).setdefault("best_epoch", 0)  # A subclass may skip the hook for it.
+        names = _keras.state_attributes(self.inner)
+        return {key: _keras.attribute(self.inner, name) for key, name in names.items()}
 
     def restore_stock_state(self, state: dict[str, Any]) -> None:
-        vars(self.inner).update(state)
+        names = _keras.state_attributes(self.inner)
+        vars(self.inner).update({name: state[key] for key, name in names.items() if key in state})
 
     def own_state(self) -> Any:
-        return copy.deepcopy(self.inner.state_dict()) if self._has_state() else None
+        return copy.deepcopy(self.inner.state_dict()) if self.has_state() else None
 
     def restore_own_state(self, state: Any) -> None:
-        if state is not None and self._has_state():
+        if state is not None and self.has_state():
             self.inner.load_state_dict(state)
 
-    def _has_state(self) -> bool:
+    def has_state(self) -> bool:
         return hasattr(self.inner, "state_dict") and hasattr(self.inner, "load_state_dict")
 
     def _overrides(self, methods: list[str]) -> bool:

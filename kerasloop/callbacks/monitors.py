@@ -17,6 +17,8 @@ from kerasloop.variables import all_metrics
 
 
 class Monitor(Managed):
+    """A callback with a `monitor`, such as `EarlyStopping`."""
+
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         super().__init__(callback)
         self.set_names: list[str | None] = []
@@ -83,6 +85,8 @@ class Monitor(Managed):
 
 
 class BestSaver(Monitor, IntervalSaver):
+    """`ModelCheckpoint`, which watches its monitor only with `save_best_only`."""
+
     stock = keras.callbacks.ModelCheckpoint
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -103,4 +107,24 @@ class BestSaver(Monitor, IntervalSaver):
 
 
 class OrbaxSaver(BestSaver):
+    """Orbax refuses a step that it has, and skips one before its latest. A resume meets both."""
+
     stock = keras.callbacks.OrbaxCheckpoint
+
+    def attach(self, run: contextlib.ExitStack) -> None:
+        if not (journal := self.journal):
+            return
+        stock_save, orbax = _keras.attribute(self.inner, _keras.ORBAX_SAVE), self.inner.checkpointer
+        earlier = set(journal.entries())  # The steps that this run's earlier calls saved.
+
+        def save(step: int, logs: Any = None) -> None:
+            # Version 1 kept no journal, so a resume takes any step that it meets for its own.
+            own = earlier | {step} if self.resuming else earlier
+            for later in [saved.step for saved in orbax.checkpoints if saved.step >= step]:
+                if later in own:
+                    orbax.delete(later)
+            if all(saved.step < step for saved in orbax.checkpoints):
+                journal.add(step)
+            stock_save(step=step, logs=logs)
+
+        run.enter_context(attributes_set(self.inner, **{_keras.ORBAX_SAVE: save}))

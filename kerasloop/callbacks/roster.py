@@ -1,7 +1,9 @@
 """All the callbacks of one call of `fit_custom`."""
 
 import contextlib
+import pathlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,9 +12,12 @@ from kerasloop import _keras
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.csv_log import CsvLog
 from kerasloop.callbacks.forwarding import innermost
+from kerasloop.callbacks.journal import Journal
 from kerasloop.callbacks.managed import Managed
 from kerasloop.callbacks.monitors import BestSaver, Monitor, OrbaxSaver
+from kerasloop.callbacks.references import referenced_by
 from kerasloop.callbacks.stock import Backup, Board, EMASwapper, NaNGuard, Progbar
+from kerasloop.checkpoint.schema import HistoryState
 from kerasloop.checks import wrong
 from kerasloop.updates.group import unwrapped
 from kerasloop.variables import attribute_optimizers
@@ -84,23 +89,38 @@ class Roster:
 
     # Checkpoints
 
+    def keep_journals(self, directory: pathlib.Path, resuming: bool) -> None:
+        """Call before `attach`."""
+        for label, callback in self._labelled():
+            callback.journal, callback.resuming = Journal(directory, label), resuming
+
+    def holder_of(self, is_wanted: Callable[[Any], bool]) -> str | None:
+        """Returns the class of a callback that can reach such an object."""
+        holders = (c.inner for c in self._managed if any(map(is_wanted, referenced_by(c.inner))))
+        return next((type(holder).__name__ for holder in holders), None)
+
     def stock_state(self) -> dict[str, Any]:
         return {label: callback.stock_state() for label, callback in self._labelled()}
 
     def own_state(self) -> dict[str, Any]:
         return {label: callback.own_state() for label, callback in self._labelled()}
 
-    def history_state(self) -> dict[str, Any]:
-        history = self.history
-        return {"epochs": history.epoch, "logs": history.history, "epochs_of": history._epochs_of}
+    def history_state(self) -> HistoryState:
+        epochs, epochs_of = self.history.epoch, self.history._epochs_of
+        return {
+            "epochs": list(epochs),
+            "logs": {key: list(values) for key, values in self.history.history.items()},
+            "epochs_of": {key: list(some) for key, some in epochs_of.items() if some != epochs},
+        }
 
-    def restore(self, stock: dict[str, Any], own: dict[str, Any], history: dict[str, Any]) -> None:
+    def restore(self, stock: dict[str, Any], own: dict[str, Any], history: HistoryState) -> None:
         for label, callback in self._labelled():
             if label in stock:
                 callback.restore_stock_state(stock[label])
             callback.restore_own_state(own.get(label))
         self.history.epoch, self.history.history = history["epochs"], history["logs"]
-        self.history._epochs_of = history["epochs_of"]
+        every_epoch = {key: list(history["epochs"]) for key in history["logs"]}
+        self.history._epochs_of = every_epoch | history["epochs_of"]
 
     def _labelled(self) -> list[tuple[str, Managed]]:
         labels = [callback.label for callback in self._managed]

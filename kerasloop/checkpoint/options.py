@@ -4,13 +4,14 @@ import datetime
 import os
 import pathlib
 
-from kerasloop.checks import seconds_or_none, whole, whole_or_none, wrong
+from kerasloop.checks import one_of, seconds_or_none, whole, whole_or_none, wrong
 
 
 class Checkpoint:
     """Where and how often `fit_custom` saves a run, so that the same call goes on exactly.
 
-    A run is always saved at each epoch's end, when a budget ends, and on SIGTERM or Ctrl-C.
+    A run is always saved at each epoch's end, when a budget ends, on SIGTERM or Ctrl-C, and when
+    a source, a validation or a callback raises an error. A run that has diverged is not saved.
 
     Example:
 
@@ -24,6 +25,9 @@ class Checkpoint:
         every_seconds: Also save when so many seconds, or a `timedelta`, have passed since the
             last save.
         keep: How many of the newest checkpoints to keep.
+        replay: What a resume does with a source that cannot save its position. `"all"` reads
+            everything again. `"auto"` does too if the run has spent under 10 s reading, and
+            otherwise reads only the pass of the last trained batch. `"none"` starts it afresh.
     """
 
     def __init__(
@@ -32,6 +36,7 @@ class Checkpoint:
         every_steps: int | None = None,
         every_seconds: float | datetime.timedelta | None = None,
         keep: int = 2,
+        replay: str = "auto",
     ) -> None:
         if not isinstance(directory, str | os.PathLike):
             raise TypeError(wrong("directory", "the path of a folder", directory))
@@ -41,9 +46,11 @@ class Checkpoint:
         self.every_steps = whole_or_none("every_steps", every_steps)
         self.every_seconds = seconds_or_none("every_seconds", every_seconds)
         self.keep = whole("keep", keep)
+        one_of("replay", replay, ("auto", "all", "none"))
+        self.replay = replay
 
     def __repr__(self) -> str:
         return (
             f"Checkpoint({str(self.directory)!r}, every_steps={self.every_steps}, "
-            f"every_seconds={self.every_seconds}, keep={self.keep})"
+            f"every_seconds={self.every_seconds}, keep={self.keep}, replay={self.replay!r})"
         )

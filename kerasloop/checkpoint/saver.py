@@ -1,209 +1,194 @@
-"""What a run's state is, when it is saved, and how it comes back."""
+"""When a run is saved, and what its state is made of."""
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import keras
 
+from kerasloop import variables
 from kerasloop.callbacks.roster import Roster
-from kerasloop.checkpoint import model_state
+from kerasloop.checkpoint import codec, schema, signature, step_variables
 from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.checkpoint.settings import Script
 from kerasloop.checkpoint.store import Saved, Store
+from kerasloop.checkpoint.weights import Weights
 from kerasloop.data import randomness
 from kerasloop.engine.cluster import Cluster
-from kerasloop.engine.traces import drop_traces
 from kerasloop.position import Progress
 from kerasloop.stepper import Stepper
 from kerasloop.validation import Validation
 
 
+class _Snapshot(NamedTuple):
+    """A worker's state at one moment."""
+
+    worker: schema.WorkerState
+    history: schema.HistoryState
+    weights: list[Any]  # With the optimizers' state. Empty if they are still those of the model.
+
+
 class Saver:
-    """Saves the state of a run to its checkpoint folder, and restores it."""
+    """Saves the state of a run to its checkpoint folder."""
 
     def __init__(
         self,
         options: Checkpoint,
+        script: Script,
         model: keras.Model,
         training: Stepper,
         validation: Validation,
         callbacks: Roster,
         cluster: Cluster,
     ) -> None:
-        self._options = options
+        self.options = options
+        self.script = script
+        self.weights = Weights(model)
+        self.store = Store(options.directory, options.keep)
         self._model = model
         self._training = training
         self._validation = validation
         self._callbacks = callbacks
         self._cluster = cluster
-        self._store = Store(options.directory, options.keep)
-        self._saved: Saved | None = None
-        self._generators_at_start: randomness.States = {}
-        self._before_validation: dict[str, Any] | None = None
+        self._before_epoch_end: _Snapshot | Exception | None = None
         self._last_save = time.monotonic()
-        self._first_save = True
+        self._saved_step = 0
+        self._is_first_save = True
+        self._has_diverged = False
 
-    # Saving
+    def open(self, run: contextlib.ExitStack) -> Saved | None:
+        """Takes the folder until the call ends. Returns the newest checkpoint in it."""
+        for stepper in [self._training, *self._validation.steppers.values()]:
+            stepper.feed.keep_position()
+        self._training.runner.watches_eager_step = True
+        self._cluster.on_chief(lambda: run.enter_context(self.store.locked()))
+        saved = None
+
+        def load() -> str | None:
+            nonlocal saved
+            saved = self.store.newest()
+            self._saved_step = saved.state["progress"]["step"] if saved else 0
+            return saved.folder.name if saved else None
+
+        if len(set(found := self._cluster.together(load))) > 1:
+            raise ValueError(
+                f"The workers found different checkpoints, {found}, in '{self.store.directory}'. "
+                "They must all see the same folder."
+            )
+        return saved
 
     def room(self, step: int) -> float:
-        every = self._options.every_steps
+        every = self.options.every_steps
         return every - step % every if every else math.inf
 
     def is_due(self, step: int) -> bool:
-        steps, seconds = self._options.every_steps, self._options.every_seconds
+        steps, seconds = self.options.every_steps, self.options.every_seconds
         waited = time.monotonic() - self._last_save
         return bool(steps and step % steps == 0) or bool(seconds and waited >= seconds)
 
     @contextlib.contextmanager
-    def validating(self) -> Iterator[None]:
-        """A save from in here is of the moment before, so that a resume validates afresh."""
-        self._before_validation = self._local_state() if self._validation.names else None
+    def ending_epoch(self) -> Iterator[None]:
+        """A save from in here is of the moment before, so that a resume ends the epoch afresh."""
+        optimizers = variables.attribute_optimizers(self._model)
+        held = [*self._model.weights, *(v for one in optimizers for v in one.variables)]
+        try:
+            self._before_epoch_end = self._snapshot(variables.snapshot(held))
+        except Exception as error:  # A `state_dict` may need what `on_epoch_end` sets.
+            self._before_epoch_end = error
         try:
             yield
         finally:
-            self._before_validation = None
+            self._before_epoch_end = None
 
     def save(self, progress: Progress) -> None:
-        self._warn_if_inexact()
-        local = self._before_validation or self._local_state()
-        # These are as of now: they say, among other things, whether EMA weights are swapped in.
-        workers = self._cluster.exchange(local | {"stock_callbacks": self._callbacks.stock_state()})
-        state = {
-            "description": self._description() | model_state.describe_optimizer_state(self._model),
-            "progress": dataclasses.asdict(progress),
-            "history": self._callbacks.history_state(),
-            "workers": workers,
-        }
-        self._cluster.on_chief(lambda: self._write(state))
-        self._last_save = time.monotonic()
+        if self._is_first_save:
+            self._is_first_save = False
+            step_variables.warn_of_unsaved(self._model, self._training.runner.effects)
+        if isinstance(self._before_epoch_end, Exception):
+            raise self._before_epoch_end
+        worker, history, weights = self._before_epoch_end or self._snapshot([])
+        workers, data = self._cluster.exchange(worker), self._training.feed.signature()
+        with variables.preserved(variable for variable, _ in weights):
+            variables.restore(weights)
+            self._cluster.on_chief(lambda: self._write(progress, workers, history, data))
+        self._last_save, self._saved_step = time.monotonic(), progress.step
 
-    def _write(self, state: dict[str, Any]) -> None:
-        # Not the model's `save_weights`, which a user may have made to save only a part.
-        save_weights = functools.partial(keras.saving.save_weights, self._model)
-        altered = model_state.read_altered_weights(self._model)
-        self._store.write(state | {"altered_weights": altered}, save_weights)
+    def save_before_raising(self, progress: Progress, error: BaseException) -> None:
+        """Saves any steps since the last save. Whatever happens, `error` is the one to raise."""
+        # The other workers may know nothing of the error, and a save needs them all.
+        if progress.step > self._saved_step and self._cluster.size == 1:
+            try:
+                self.save(progress)
+            except Exception as failure:
+                error.add_note(f"Step {progress.step} could not be saved either: {failure!r}")
 
-    def _warn_if_inexact(self) -> None:
-        if not self._first_save:
-            return
-        self._first_save = False
-        effects = self._training.runner.effects
-        if effects.stateful_random:
-            warnings.warn(
-                "A resume will not be exact: the step draws from TensorFlow's "
-                f"{effects.stateful_random} op, whose state cannot be saved. Use `keras.random` "
-                "with a `SeedGenerator`.",
-                stacklevel=2,
-            )
-        if set(map(id, effects.handles)) - model_state.known_handles(self._model):
-            warnings.warn(
-                "A resume will not be exact: the step changes a variable or a seed generator that "
-                "the model does not hold, which the eager engine cannot save. Make it an "
-                "attribute of the model, or use a compiled engine.",
-                stacklevel=2,
-            )
-
-    def _variables(self) -> dict[str, Any]:
-        return model_state.read_variables(self._model, self._training.runner.effects.variables)
-
-    def _local_state(self) -> dict[str, Any]:
-        return {
-            "variables": self._variables(),
+    def _snapshot(self, weights: list[Any]) -> _Snapshot:
+        worker: schema.WorkerState = {
+            "variables": step_variables.read(self._model, self._training.runner.effects),
             "training": self._training.state(),
             "validation": self._validation.state(),
+            "stock_callbacks": self._callbacks.stock_state(),
             "own_callbacks": self._callbacks.own_state(),
             "generators": randomness.capture(),
+            "backend_state": {},
         }
+        return _Snapshot(worker, self._callbacks.history_state(), weights)
 
-    def _description(self) -> dict[str, Any]:
-        return model_state.describe_model(self._model) | self._training.feed.description()
+    def _write(
+        self,
+        progress: Progress,
+        workers: list[schema.WorkerState],
+        history: schema.HistoryState,
+        data: schema.DataSignature,
+    ) -> None:
+        if self._refuses_as_diverged(progress):
+            return
+        for worker in workers:
+            _check_users_states(worker)
+        state: schema.RunState = {
+            "backend": keras.config.backend(),
+            "model": signature.of_model(self._model),
+            "optimizers": signature.of_optimizers(self._model),
+            "data": data,
+            "settings": self.script.settings(),
+            "progress": cast(schema.ProgressState, dataclasses.asdict(progress)),
+            "history": history,
+            "extra_weights": self.weights.extra(),
+            "workers": workers,
+        }
+        self.store.write(state, self.weights.file())
 
-    # Resuming
-
-    def open(self, run: contextlib.ExitStack) -> dict[str, Any] | None:
-        """Takes the folder. Returns the saved state of the training data, if there is any."""
-        for stepper in [self._training, *self._validation.steppers]:
-            stepper.feed.keep_position()
-        self._training.runner.watches_eager_step = True
-        cluster = self._cluster
-        cluster.on_chief(lambda: run.enter_context(self._store.locked()))
-
-        def load() -> str | None:
-            self._saved = self._store.newest()
-            return self._saved.folder.name if self._saved else None
-
-        if len(set(found := cluster.together(load))) > 1:
-            raise ValueError(
-                f"The workers found different checkpoints, {found}, in '{self._store.directory}'. "
-                "They must all see the same folder."
+    def _refuses_as_diverged(self, progress: Progress) -> bool:
+        if not self.weights.are_finite():
+            reason = "its trainable weights are not finite"
+        elif self._is_terminated():
+            reason = "its loss is not finite"
+        else:
+            return False
+        if not self._has_diverged:
+            self._has_diverged = True
+            warnings.warn(
+                f"The run has diverged, and is not saved at step {progress.step}: {reason}. The "
+                f"next call goes on from the last good save in '{self.store.directory}', if any.",
+                stacklevel=2,
             )
-        if self._saved is None:
-            return None
-        workers = self._saved.state["workers"]
-        self._check({"number of workers": cluster.size}, {"number of workers": len(workers)})
-        return workers[0]["training"]["data"]
+        return True
 
-    def check_and_prepare(self) -> Progress:
-        """Refuses the checkpoint of another run, and makes every variable that it will fill."""
-        assert self._saved
-        saved, runner = self._saved.state["description"], self._training.runner
-        block = self._training.first_block()
-        self._check(self._training.feed.description(), saved)
-        runner.build(block)
-        if runner.engine != "eager" or not self._model.built:
-            runner.rehearse(block)
-        self._check(model_state.describe_model(self._model), saved)
-        model_state.build_optimizers(self._model, saved)
-        self._check(model_state.describe_optimizer_state(self._model), saved)
-        missing = self._own["variables"].keys() - self._variables().keys()
-        if runner.engine == "eager" and missing:
-            runner.rehearse(block)
-        self._generators_at_start = randomness.capture()
-        return Progress(**self._saved.state["progress"])
-
-    def restore(self, replaying: Callable[[str, int], Callable[[int], None]]) -> None:
-        """Overrides whatever the callbacks have done since the call began."""
-        assert self._saved
-        own, chiefs = self._own, self._saved.state["workers"][0]
-        keras.saving.load_weights(self._model, self._saved.weights)
-        model_state.assign_weights(self._model, self._saved.state["altered_weights"])
-        drop_traces(self._model)
-        history = self._saved.state["history"]
-        self._callbacks.restore(own["stock_callbacks"], own["own_callbacks"], history)
-        changed = self._training.runner.effects.variables
-        model_state.assign_variables(self._model, changed, own["variables"])
-        self._validation.restore(chiefs["validation"], replaying)
-        randomness.restore(self._generators_at_start)
-        self._training.restore(chiefs["training"], replaying)
-        # A generator that the source draws from was saved too far on, after the reading ahead.
-        read_ahead = own["training"]["data"]["drawn_from"]
-        randomness.restore({k: v for k, v in own["generators"].items() if k not in read_ahead})
-        self._saved = None
-
-    @property
-    def _own(self) -> dict[str, Any]:
-        assert self._saved
-        return self._saved.state["workers"][self._cluster.rank]
-
-    def _check(self, now: dict[str, Any], saved: dict[str, Any]) -> None:
-        for name, value in now.items():
-            if (before := saved.get(name)) != value:
-                raise ValueError(
-                    f"The checkpoint in '{self._store.directory}' is of another run. It differs "
-                    f"in the {name}: {_difference(before, value)}. Give each run, and each phase "
-                    "of training, its own folder."
-                )
+    def _is_terminated(self) -> bool:
+        """Weights can be finite and still so large that the loss is not."""
+        loss = self._training.logs.get("loss")
+        is_bad = isinstance(loss, float) and not math.isfinite(loss)
+        return is_bad and self._callbacks.has(keras.callbacks.TerminateOnNaN)
 
 
-def _difference(saved: Any, now: Any) -> str:
-    if isinstance(saved, list) and isinstance(now, list):
-        for index, (before, after) in enumerate(zip(saved, now, strict=False)):
-            if before != after:
-                return f"entry {index} was {before} and is now {after}"
-        return f"there were {len(saved)} and are now {len(now)}"
-    return f"that was {saved} and is now {now}"
+def _check_users_states(worker: schema.WorkerState) -> None:
+    for label, state in worker["own_callbacks"].items():
+        codec.check_types(state, f"{label.rpartition(' ')[0]}.state_dict()")
+    sets = {f"validation_data[{name!r}]": one for name, one in worker["validation"].items()}
+    for name, stepper in ({"x": worker["training"]} | sets).items():
+        if mark := stepper["data"]["mark"]:
+            codec.check_types(mark["state"], f"{name.removesuffix('[None]')}.state_dict()")

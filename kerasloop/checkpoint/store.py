@@ -1,68 +1,94 @@
-"""How checkpoints reach the disk, so that a kill at any moment leaves the last one whole."""
+"""How checkpoints reach the disk, so that a kill at any moment leaves the last one whole.
+
+Each file is written once, from its start to its end, and nothing is renamed. That is all that
+mounted buckets allow.
+"""
 
 import contextlib
 import dataclasses
+import errno
 import json
 import os
 import pathlib
 import re
-import sqlite3
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+
+import filelock
 
 from kerasloop.checkpoint import codec
+from kerasloop.checkpoint.migration import migrated
+from kerasloop.checkpoint.schema import VERSION, RunState
 
-FORMAT = 1
 WEIGHTS, STATE, DATA, MANIFEST = "model.weights.h5", "state.json", "state.bin", "manifest.json"
-_WHOLE = re.compile(r"kerasloop-(\d{8,})")
-_PARTIAL = "kerasloop-partial"
+_UNFINISHED = "unfinished"  # Tells a save that was cut short from one that was damaged later.
+_NUMBERED = re.compile(r"kerasloop-\d{8,}")
+_PARTIAL = "kerasloop-partial"  # What a kill may have left while version 1 was written.
 _LOCK = "kerasloop.lock"
+# How a file system says that it has no such call. 524 is Linux's own ENOTSUPP, as from NFS.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}
 
 
 @dataclasses.dataclass
 class Saved:
-    folder: pathlib.Path
-    state: dict[str, Any]
+    """One checkpoint, read and checked."""
 
-    @property
-    def weights(self) -> pathlib.Path:
-        return self.folder / WEIGHTS
+    folder: pathlib.Path
+    state: RunState
+    weights: bytes  # The content of `model.weights.h5`.
+
+
+class DamageError(Exception):
+    """A checkpoint is not as it was written."""
 
 
 class Store:
+    """The numbered checkpoints in one run's folder."""
+
     def __init__(self, directory: pathlib.Path, keep: int) -> None:
         self.directory = directory.absolute()
         self._keep = keep
-        self._damaged: list[pathlib.Path] = []
+        self._encoder = codec.Encoder()
+        self._useless = [self.directory / _PARTIAL]  # Removed after the next save.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         self.directory.mkdir(parents=True, exist_ok=True)
-        # SQLite's lock is portable, ends with its process, and passes to no forked worker.
-        with contextlib.closing(sqlite3.connect(self.directory / _LOCK, timeout=0)) as lock:
+        # A soft lock would outlive a killed run, and keep out its resume on another machine.
+        lock = filelock.FileLock(self.directory / _LOCK, timeout=0, fallback_to_soft=False)
+        with contextlib.ExitStack() as held:
             try:
-                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                    raise
+                held.enter_context(lock)
+            except filelock.Timeout:
                 raise RuntimeError(
                     f"Another run is using the checkpoint folder '{self.directory}'. "
                     "Give each run its own."
                 ) from None
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                warnings.warn(
+                    f"The checkpoint folder '{self.directory}' cannot be locked "
+                    f"({error.strerror}). Make sure that no other run uses it.",
+                    stacklevel=2,
+                )
             yield
 
     def newest(self) -> Saved | None:
         faults: list[str] = []
         for folder in reversed(self._folders()):
-            if (fault := _fault(folder)) is None:
-                for earlier_fault in faults:
-                    warnings.warn(f"Skipping a damaged checkpoint: {earlier_fault}", stacklevel=2)
-                text, data = (folder / STATE).read_bytes(), (folder / DATA).read_bytes()
-                return Saved(folder, codec.decode(text, data))
-            faults.append(f"'{folder}': {fault}.")
-            self._damaged.append(folder)
+            try:
+                saved = _read(folder)
+            except DamageError as error:
+                self._useless.append(folder)
+                if (folder / _UNFINISHED).exists() or not any(folder.iterdir()):
+                    continue
+                faults.append(f"'{folder}': {error}.")
+            else:
+                for fault in faults:
+                    warnings.warn(f"Skipping a damaged checkpoint: {fault}", stacklevel=2)
+                return saved
         if faults:
             raise ValueError(
                 f"Every checkpoint is damaged. {' '.join(faults)} To start afresh, remove them or "
@@ -70,68 +96,77 @@ class Store:
             )
         return None
 
-    def write(self, state: dict[str, Any], save_weights: Callable[[pathlib.Path], None]) -> None:
-        text, data = codec.encode(state)
-        folders, partial = self._folders(), self.directory / _PARTIAL
+    def write(self, state: RunState, weights: memoryview) -> None:
+        text, data = self._encoder.encode(state)
+        files: dict[str, bytes | memoryview] = {WEIGHTS: weights, STATE: text, DATA: data}
+        checksums = {name: zlib.crc32(content) for name, content in files.items()}
+        files[MANIFEST] = json.dumps({"format": VERSION, "crc32": checksums}).encode()
+        earlier = [folder for folder in self._folders() if folder not in self._useless]
+        serial = max(map(_serial, self._numbered()), default=0) + 1
+        folder = self.directory / f"kerasloop-{serial:08}"
         try:
-            partial.mkdir(exist_ok=True)
-            save_weights(partial / WEIGHTS)
-            (partial / STATE).write_bytes(text)
-            (partial / DATA).write_bytes(data)
-            checksums = {name: _checksum(partial / name) for name in (WEIGHTS, STATE, DATA)}
-            (partial / MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": checksums}))
-            for name in (*checksums, MANIFEST):
-                with open(partial / name, "r+b") as file:
-                    os.fsync(file.fileno())
-            serial = _serial(folders[-1]) + 1 if folders else 1
-            partial.rename(self.directory / f"kerasloop-{serial:08}")
+            folder.mkdir()
+            (folder / _UNFINISHED).write_bytes(b"")
+            for name, content in files.items():
+                _write_through(folder / name, content)
+            (folder / _UNFINISHED).unlink()
         except BaseException as error:
             error.add_note(f"Raised while saving to '{self.directory}'; earlier saves are whole.")
-            _remove(partial)
+            with contextlib.suppress(OSError):
+                _remove(folder)
             raise
-        whole = [folder for folder in folders if folder not in self._damaged]
-        for folder in self._damaged + whole[: max(0, len(whole) + 1 - self._keep)]:
+        for folder in self._useless + earlier[: max(0, len(earlier) + 1 - self._keep)]:
             _remove(folder)
-        self._damaged = []
+        self._useless = []
+
+    def _numbered(self) -> list[pathlib.Path]:
+        return [path for path in self.directory.iterdir() if _NUMBERED.fullmatch(path.name)]
 
     def _folders(self) -> list[pathlib.Path]:
-        found = self.directory.glob("kerasloop-*")
-        return sorted((p for p in found if _WHOLE.fullmatch(p.name) and p.is_dir()), key=_serial)
+        return sorted(filter(pathlib.Path.is_dir, self._numbered()), key=_serial)
 
 
 def _serial(folder: pathlib.Path) -> int:
     return int(folder.name.rpartition("-")[2])
 
 
-def _fault(folder: pathlib.Path) -> str | None:
+def _read(folder: pathlib.Path) -> Saved:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if not manifest["format"] > FORMAT:
-            if manifest["format"] != FORMAT:
-                return f"{MANIFEST} names no known format"
-            names = (WEIGHTS, STATE, DATA)
-            changed = [
-                name for name in names if _checksum(folder / name) != manifest["crc32"][name]
-            ]
-            return f"{changed[0]} is not as it was written" if changed else None
+        version = manifest["format"]
+        is_newer = version > VERSION
+        names = () if is_newer else (WEIGHTS, STATE, DATA)
+        files = {name: (folder / name).read_bytes() for name in names}
+        changed = [name for name in names if zlib.crc32(files[name]) != manifest["crc32"][name]]
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        return f"a file is missing or unreadable ({error!r})"
-    raise ValueError(
-        f"The checkpoint '{folder}' has format version {manifest['format']}, and this kerasloop "
-        f"reads up to version {FORMAT}. Upgrade kerasloop."
-    )
+        raise DamageError(f"a file is missing or unreadable ({error!r})") from error
+    if is_newer:
+        raise ValueError(
+            f"The checkpoint '{folder}' has format version {version}, and this kerasloop reads up "
+            f"to version {VERSION}. Upgrade kerasloop."
+        )
+    if version not in range(1, VERSION + 1):
+        raise DamageError(f"{MANIFEST} names no known format")
+    if changed:
+        raise DamageError(f"{changed[0]} is not as it was written")
+    return Saved(folder, migrated(codec.decode(files[STATE], files[DATA]), version), files[WEIGHTS])
 
 
-def _checksum(path: pathlib.Path) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+def _write_through(path: pathlib.Path, content: bytes | memoryview) -> None:
+    with open(path, "xb") as file:
+        file.write(content)
+        file.flush()
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
 
 
 def _remove(folder: pathlib.Path) -> None:
-    for name in (MANIFEST, WEIGHTS, STATE, DATA):
+    if folder.is_symlink() or not folder.is_dir():  # A link leads to another run's files.
+        return
+    for name in (MANIFEST, WEIGHTS, STATE, DATA, _UNFINISHED):
         (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # If the user has put a file there, the folder stays.
         folder.rmdir()

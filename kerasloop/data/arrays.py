@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from kerasloop.data.block import Block, Layout
+from kerasloop.checkpoint.schema import DataSignature
+from kerasloop.data.block import Block, Layout, content_of
 from kerasloop.data.dtypes import floatx
 from kerasloop.data.nesting import flatten
 from kerasloop.data.rows import CompositeRows, by_rows
@@ -17,6 +19,8 @@ from kerasloop.data.source import Position, Source
 LIST_OF_BATCHES = (
     "A list is read as the inputs of one model. For a list of batches, pass `lambda: batches`."
 )
+# How many numbers of an array go into its checksum. A larger one is sampled in so many places.
+_CHECKED_IN_MEMORY, _CHECKED_ELSEWHERE, _CHECKED_PLACES = 1 << 25, 1 << 17, 16
 
 
 class Table:
@@ -110,12 +114,17 @@ class ArraySource(Source):
         super().end_pass()
         self._pass_order = None
 
-    def description(self) -> dict[str, Any]:
-        return {
-            "data length": len(self._rows),
-            "batch size": self._batch_size,
-            "shuffle": self._shuffle,
-        }
+    def signature(self) -> DataSignature:
+        return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}
+
+    def checksum(self) -> int:
+        checksum = 0
+        for array in self._table.arrays:
+            for rows in _sample(array, self._rows):
+                part = array[rows.start : rows.stop]
+                part = part if isinstance(array, CompositeRows) else part.astype(_cast(part.dtype))
+                checksum = zlib.crc32(content_of([part]), checksum)
+        return checksum
 
     def _chosen(self, start: int, stop: int) -> slice | np.ndarray:
         if not self._shuffle:
@@ -142,6 +151,16 @@ class ArraySource(Source):
             layout = Layout.of(self._table.skeleton, sample)
             self._layouts[rows] = dataclasses.replace(layout, kinds=tuple(map(_cast, layout.kinds)))
         return self._layouts[rows]
+
+
+def _sample(array: Any, rows: range) -> list[range]:
+    """Returns runs of rows that are spread evenly, and cover all of an array that is small."""
+    is_quick = type(array) is np.ndarray and array.dtype.kind != "O"
+    most = _CHECKED_IN_MEMORY if is_quick else _CHECKED_ELSEWHERE
+    row_size = math.prod(length or 1 for length in array.shape[1:])
+    stride = math.ceil(len(rows) / _CHECKED_PLACES)
+    length = min(stride, math.ceil(most / row_size / _CHECKED_PLACES))
+    return [rows[start : start + length] for start in range(0, len(rows), stride)]
 
 
 def _cast(kind: Any) -> Any:

@@ -52,6 +52,11 @@ class Layout:
         return list(map(_spec, self.shapes, self.kinds))
 
 
+def content_of(leaves: list[Any]) -> bytes:
+    arrays = map(np.asarray, tf.nest.flatten(leaves, expand_composites=True))
+    return b"".join(a.tobytes() if _stacks(a.dtype) else repr(a.tolist()).encode() for a in arrays)
+
+
 def _stacks(kind: Any) -> bool:
     return isinstance(kind, np.dtype) and kind.kind != "O"
 
@@ -139,11 +144,7 @@ class Block:
 
     def content(self, index: int) -> bytes:
         """Returns the values of one batch, to be measured or compared."""
-        parts = tf.nest.flatten([column[index] for column in self.columns], expand_composites=True)
-        arrays = map(np.asarray, parts)
-        return b"".join(
-            a.tobytes() if _stacks(a.dtype) else repr(a.tolist()).encode() for a in arrays
-        )
+        return content_of([column[index] for column in self.columns])
 
     def fingerprint(self, index: int) -> int:
         return zlib.crc32(self.content(index))

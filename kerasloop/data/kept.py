@@ -11,6 +11,8 @@ _LEAST_BATCH_BYTES = 4 << 10  # So that an endless stream of tiny batches is soo
 
 
 class KeptSource(Source):
+    """Reads its source once, and gives those batches in every pass."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source.name)
         self._source = source

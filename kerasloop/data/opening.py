@@ -7,11 +7,13 @@ import keras
 import tensorflow as tf
 
 from kerasloop.data.grain import GrainSource
+from kerasloop.data.huggingface import HuggingFaceSource
 from kerasloop.data.leaves import is_array
 from kerasloop.data.pydataset import PyDatasetSource
 from kerasloop.data.source import Source
 from kerasloop.data.streams import Expectations, StreamSource
 from kerasloop.data.tfdata import DatasetSource
+from kerasloop.data.torchdata import StatefulLoaderSource
 
 
 def is_stream(data: Any) -> bool:
@@ -22,6 +24,7 @@ def is_stream(data: Any) -> bool:
 
 def open_stream(name: str, data: Any, expectations: Expectations, shuffle: bool = False) -> Source:
     source: Source
+    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
     if isinstance(data, tf.distribute.DistributedDataset):
         raise TypeError(
             f"Received a distributed dataset as {name}. Pass the dataset of global batches "
@@ -31,8 +34,12 @@ def open_stream(name: str, data: Any, expectations: Expectations, shuffle: bool 
         source = DatasetSource(name, data, expectations)
     elif isinstance(data, keras.utils.PyDataset):
         source = PyDatasetSource(name, data, expectations, shuffle)
-    elif any(cls.__module__.startswith("grain.") for cls in type(data).__mro__):
+    elif "grain" in packages:
         source = GrainSource(name, data, expectations)
+    elif "datasets" in packages and hasattr(data, "set_epoch") and hasattr(data, "epoch"):
+        source = HuggingFaceSource(name, data, expectations)
+    elif "torchdata" in packages and hasattr(data, "next_iter_state"):
+        source = StatefulLoaderSource(name, data, expectations)
     else:
         source = StreamSource(name, data, expectations)
     if source.length == 0:

@@ -10,10 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block
 from kerasloop.data.nesting import Skeleton
 from kerasloop.data.source import Position
 from kerasloop.data.streams import Expectations, StreamSource
+from kerasloop.overrides import users_class_defines
 
 _dataset_of_this_worker: Any = None
 
@@ -37,8 +39,16 @@ class PyDatasetSource(StreamSource):
         super().seek(position, pass_limit, seen)
         self.drained |= self.index == self.data.num_batches
 
-    def description(self) -> dict[str, Any]:
-        return {**super().description(), "shuffle": self.order_seed is not None}
+    def skim(self, pass_limit: float) -> None:
+        self._current_iterator()  # Calls the hook, and reads nothing.
+
+    def signature(self) -> DataSignature:
+        return {**super().signature(), "shuffle": self.order_seed is not None}
+
+    def is_moved_by_others(self) -> bool:
+        """`predict` and `evaluate` call its hooks."""
+        hooks = "on_epoch_begin", "on_epoch_end"
+        return self.replays and users_class_defines(type(self.data).__mro__, *hooks)
 
     def _measure(self) -> tuple[int | None, bool]:
         length = self.data.num_batches

@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block
 
 
@@ -17,6 +18,14 @@ class Position:
     passes: int = 0
     index: int = 0
     mark: Any = None  # The source's own state there, if it has one.
+
+
+class Replay(NamedTuple):
+    """How to read a source again, up to a saved position."""
+
+    pass_limit: float  # The most batches that the saved run took from one pass.
+    skips: Callable[[], bool]  # Whether to skip the earlier passes that are left.
+    report: Callable[[int], None]  # Hears of each number of batches that is read again.
 
 
 class Source(abc.ABC):
@@ -57,9 +66,25 @@ class Source(abc.ABC):
     def mark(self) -> Any:
         return None
 
-    def description(self) -> dict[str, Any]:
+    def skim(self, pass_limit: float) -> None:
+        """Does the least with this pass that leaves later ones as they were, if it `replays`."""
+        raise NotImplementedError
+
+    def signature(self) -> DataSignature:
         """Returns what must not change between a run and its resume."""
-        return {"number of batches": self.length}
+        return {"batches": self.length}
+
+    def checksum(self) -> int | None:
+        """Returns one of the contents, if they are at hand."""
+        return None
+
+    def is_moved_by_others(self) -> bool:
+        """Tells whether anyone else's draws would change its later batches, unknown to a save."""
+        return False
+
+    def is_in(self, value: Any) -> bool:
+        """Tells whether a draw from `value` is one from this source."""
+        return False
 
     def close(self) -> None:
         """Stops whatever runs in the background."""

@@ -6,11 +6,13 @@ import itertools
 import operator
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data import randomness
 from kerasloop.data.block import Block, Layout, Shape
 from kerasloop.data.leaves import as_leaf
@@ -40,12 +42,13 @@ class StreamSource(Source):
         length, self.endless = self._measure()
         self.endless |= (length or 0) >= ENDLESS_LENGTH
         self.length = None if self.endless else length
-        self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        self.replays = not self._has_state
+        self.replays = not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict"))
         self._expectations = expectations
         self._iterator: Iterator[Any] | None = None
         self._skeleton: Skeleton = None
-        self._first_description = {"number of batches": length}
+        self._first_length = length
+        self._loaded_at = Position()  # Where a state was loaded.
+        self._rest_of_loaded_pass = 0  # The batches that came after that place.
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
@@ -75,6 +78,7 @@ class StreamSource(Source):
                 return
 
     def end_pass(self) -> None:
+        self._warn_if_state_sticks()
         self.close()
         self._call_hook("on_epoch_end")
         super().end_pass()
@@ -96,11 +100,24 @@ class StreamSource(Source):
         elif position.mark is not None:
             self.close()
             self.passes, self.index, self.drained = position.passes, position.index, False
+            self._loaded_at = position
             self._load_state(position.mark["state"])
             randomness.restore(position.mark["generators"])
 
-    def description(self) -> dict[str, Any]:
-        return self._first_description
+    def skim(self, pass_limit: float) -> None:
+        """Draws one batch, since a generator's code runs only then."""
+        if not self.index:
+            self.read([], 1, 0)
+
+    def signature(self) -> DataSignature:
+        return {"batches": self._first_length}
+
+    def is_moved_by_others(self) -> bool:
+        is_in_order = type(getattr(self.data, "sampler", None)).__name__ == "SequentialSampler"
+        return self.replays and not is_in_order
+
+    def is_in(self, value: Any) -> bool:
+        return value is self.data
 
     # What differs between kinds of stream
 
@@ -162,6 +179,20 @@ class StreamSource(Source):
             self.read(blocks, int(min(wanted, sys.maxsize // 2)), _REPLAY_SECONDS)
             for block in blocks:
                 seen(block)
+
+    def _warn_if_state_sticks(self) -> None:
+        if not (self._loaded_at.index and self.drained):
+            return
+        later_passes = self.passes - self._loaded_at.passes
+        if later_passes == 0:
+            self._rest_of_loaded_pass = self.index - self._loaded_at.index
+        elif later_passes == 1 and self.index == self._rest_of_loaded_pass > 0:
+            warnings.warn(
+                f"This resume is not exact: a whole pass of {self.name} gave only the {self.index} "
+                "batches that were left of the resumed one. A state from `load_state_dict` must "
+                "apply to the next `__iter__` alone.",
+                stacklevel=2,
+            )
 
     def _where(self) -> str:
         return f"batch {self.index} of {self.name}"

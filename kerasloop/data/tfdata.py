@@ -11,10 +11,17 @@ import tensorflow as tf
 from kerasloop import _keras
 from kerasloop.data.block import Block, Layout
 from kerasloop.data.nesting import has_record, unflatten
-from kerasloop.data.streams import Expectations, StreamSource
+from kerasloop.data.source import Position
+from kerasloop.data.streams import ENDLESS_LENGTH, Expectations, StreamSource
 
 _FULL, _ENDED, _CHANGED = range(3)
 _ALIKE_BEFORE_BULK = 8  # So many batches of one shape suggest that more will follow.
+# Opening one of these stages opens its inputs at once.
+_OPENS_INPUTS = {"Batch", "Filter", "Map", "Options", "PaddedBatch", "ParallelBatch", "ParallelMap"}
+_OPENS_INPUTS |= {"Prefetch", "Skip", "Take", "Zip"}
+# These give the same in each pass, if their inputs do.
+_REPEATABLE = {"Cache", "Concatenate", "Range", "Repeat", "Tensor", "TensorSlice", "TextLine"}
+_REPEATABLE |= {"TFRecord", "Unbatch", *_OPENS_INPUTS}
 
 
 class DatasetSource(StreamSource):
@@ -57,6 +64,25 @@ class DatasetSource(StreamSource):
         super().end_pass()
         self._freeing = threading.Thread(target=used_up.clear, name="kerasloop-free")
         self._freeing.start()
+
+    def skim(self, pass_limit: float) -> None:
+        """Draws no batch if it can help it, since the first one fills a whole shuffle buffer."""
+        # Only a whole pass fills a cache.
+        if not self.passes and "Cache" in map(_kind, _stages(self.data)):
+            self.seek(Position(0, int(min(pass_limit, ENDLESS_LENGTH))), pass_limit, lambda _: None)
+        elif not _moves_on_by_opening(self.data):
+            super().skim(pass_limit)
+        elif not self.index:
+            options = tf.data.Options()
+            options.experimental_warm_start = False  # Or `prefetch` would begin to read.
+            iter(self.data.with_options(options))
+
+    def is_moved_by_others(self) -> bool:
+        return not _is_repeatable(self.data)
+
+    def is_in(self, value: Any) -> bool:
+        is_dataset = isinstance(value, tf.data.Dataset)
+        return is_dataset and any(stage is self.data for stage in _stages(value))
 
     def close(self) -> None:
         super().close()
@@ -101,6 +127,27 @@ class DatasetSource(StreamSource):
         if status == _CHANGED:
             self._odd_batches.append(tf.nest.pack_sequence_as(self.data.element_spec, odd_leaves))
             self._read_singly(into, 1, 0)
+
+
+def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """Returns the dataset and all that it was made from."""
+    return [dataset, *(stage for one in _keras.inputs_of(dataset) for stage in _stages(one))]
+
+
+def _kind(stage: tf.data.Dataset) -> str:
+    return type(stage).__name__.lstrip("_").removesuffix("V2").removesuffix("Dataset")
+
+
+def _is_repeatable(dataset: tf.data.Dataset) -> bool:
+    return all(_kind(stage) in _REPEATABLE for stage in _stages(dataset))
+
+
+def _moves_on_by_opening(dataset: tf.data.Dataset) -> bool:
+    """A shuffle takes its next seed when it is opened, but opens its input only at a draw."""
+    kind, inputs = _kind(dataset), _keras.inputs_of(dataset)
+    if kind in _OPENS_INPUTS:
+        return all(map(_moves_on_by_opening, inputs))
+    return all(map(_is_repeatable, inputs if kind == "Shuffle" else [dataset]))
 
 
 class _Bulk:

@@ -1,4 +1,4 @@
-"""What a step changes, as far as a checkpoint must know."""
+"""What a step reads and changes, as far as a checkpoint must know."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,37 +10,39 @@ from kerasloop import _keras
 from kerasloop.engine.analysis import is_stateful_random
 from kerasloop.variables import copies
 
+# Not a plain assignment, which also gives a new variable its first value.
+_USES = {"AssignAddVariableOp", "AssignSubVariableOp", "ReadVariableOp", "ResourceGather"}
+
 
 @dataclasses.dataclass
 class Effects:
-    """The variables that one step changes, and any random operation with a state of its own."""
+    """The variables that one step uses, and any random operation with a state of its own."""
 
     stateful_random: str | None = None  # An operation that no checkpoint can rewind.
-    variables: list[tf.Variable] = dataclasses.field(default_factory=list)
-    # An eager step shows only the handles of its variables.
-    handles: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    _read: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    variables: list[tf.Variable] = dataclasses.field(default_factory=list)  # Those it changes.
+    read_only: list[tf.Variable] = dataclasses.field(default_factory=list)
+    # An eager step shows only the handles of its variables. These are by their ids.
+    handles: dict[int, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_trace(cls, graph: tf.Graph, stateful_random: str | None) -> "Effects":
         read_only = set(map(id, _keras.read_only_inputs(graph)))
         used = {id(copy.handle): copy for variable in graph.variables for copy in copies(variable)}
         # Captures are in the order of first use, in every process. `graph.variables` is a set.
-        changed = [id(outer) for outer, inner in graph.captures if id(inner) not in read_only]
-        return cls(stateful_random, [used[handle] for handle in changed if handle in used])
+        effects = cls(stateful_random)
+        for outer, inner in graph.captures:
+            if id(outer) in used:
+                kind = effects.read_only if id(inner) in read_only else effects.variables
+                kind.append(used[id(outer)])
+        return effects
 
     def note(self, kind: str, inputs: Sequence[Any]) -> None:
         """Takes in one operation of an eager step."""
         if is_stateful_random(kind):
             self.stateful_random = kind
-        elif kind.endswith("VariableOp"):
+        elif kind in _USES:
             handle = _outside_any_trace(inputs[0])
-            if kind == "ReadVariableOp":
-                self._read[id(handle)] = handle
-            elif kind in ("AssignAddVariableOp", "AssignSubVariableOp") or (
-                kind == "AssignVariableOp" and id(handle) in self._read  # Not its first value.
-            ):
-                self.handles.append(handle)
+            self.handles[id(handle)] = handle
 
 
 def _outside_any_trace(handle: tf.Tensor) -> tf.Tensor:

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasloop import _keras
+from kerasloop.checkpoint.schema import RunnerState
 from kerasloop.data.block import Block, Layout
 from kerasloop.data.feed import Span
 from kerasloop.data.source import Source
@@ -149,10 +150,10 @@ class Runner:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> RunnerState:
         return {"engine": self.engine, "shapes": self._shapes.state()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: RunnerState) -> None:
         self._shapes.restore(state["shapes"])
         saved, asked = state["engine"], self._asked and self._asked.engine
         if saved is None or saved == self.engine:

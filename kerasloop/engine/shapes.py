@@ -2,13 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
 
+from kerasloop.checkpoint.schema import Shapes, ShapesState
 from kerasloop.data.block import Layout, Shape
 
 _EXACT_BATCH_SIZES = 3
-
-Shapes = tuple[Shape, ...]
 
 
 class ShapeHistory:
@@ -47,13 +45,13 @@ class ShapeHistory:
             )
         return dataclasses.replace(layout, shapes=self._loose)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> ShapesState:
         short = None if self._short is None else list(self._short)
         return {"exact": list(self._exact), "loose": self._loose, "short": short}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: ShapesState) -> None:
         self._exact, self._loose = list(state["exact"]), state["loose"]
-        self._short = state.get("short")
+        self._short = state["short"]
 
 
 def _inner(shapes: Shapes) -> list[Shape]:

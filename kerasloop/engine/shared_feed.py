@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from kerasloop.checkpoint.schema import DataSignature, FeedState
 from kerasloop.data.feed import Feed, Span
+from kerasloop.data.source import Replay
 from kerasloop.engine.cluster import Cluster
 
 
 class SharedFeed(Feed):
+    """Gives every worker the batches that the chief reads."""
+
     def __init__(self, cluster: Cluster, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._cluster = cluster
@@ -43,12 +47,16 @@ class SharedFeed(Feed):
             super().end_period(ends_pass)
         self._agree_on_exhaustion()
 
-    def description(self) -> dict[str, Any]:
-        return self._cluster.exchange(super().description())[0]
+    def signature(self) -> DataSignature:
+        return self._cluster.exchange(super().signature())[0]
 
-    def seek(self, state: dict[str, Any], *arguments: Any) -> None:
-        self._cluster.on_chief(lambda: Feed.seek(self, state, *arguments))
+    def must_replay(self, state: FeedState) -> bool:
+        return self._cluster.exchange(super().must_replay(state))[0]
+
+    def seek(self, state: FeedState, replay: Replay) -> bool:
+        is_exact = self._cluster.on_chief(lambda: Feed.seek(self, state, replay))
         self._agree_on_exhaustion()
+        return is_exact
 
     def _agree_on_exhaustion(self) -> None:
         self.exhausted = self._cluster.exchange(self.exhausted)[0]

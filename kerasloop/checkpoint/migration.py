@@ -1,0 +1,92 @@
+"""Bringing the state of an earlier format up to the one in `schema.py`."""
+
+import csv
+import io
+from typing import Any
+
+from kerasloop.callbacks.csv_log import as_row
+from kerasloop.checkpoint import schema
+
+_MODEL_KEYS = {
+    "model's weights": "weights",
+    "model's layers": "layers",
+    "frozen weights": "frozen",
+    "optimizer names": "optimizer_names",
+    "optimizers": "optimizers",
+    "number of replicas": "replicas",
+}
+_OPTIMIZER_KEYS = {"optimizers' weights": "trained", "optimizers' state": "variables"}
+_DATA_KEYS = {
+    "batch size": "batch_size",
+    "data length": "rows",
+    "number of batches": "batches",
+    "shuffle": "shuffle",
+}
+_CALLBACK_KEYS = {
+    "_batches_seen_since_last_saving": "steps_since_save",
+    "_last_batch_seen": "last_step",
+    "_total_batches_seen": "train_steps",
+    "_current_epoch": "epoch",
+    "_global_train_batch": "train_steps",
+    "_global_test_batch": "test_steps",
+    "_ema_weights_in_model": "is_swapped",
+}
+
+
+def migrated(state: Any, version: int) -> schema.RunState:
+    return _from_version_1(state) if version == 1 else state
+
+
+def _from_version_1(state: dict[str, Any]) -> schema.RunState:
+    def signature(keys: dict[str, str]) -> Any:
+        return {keys[key]: value for key, value in state["description"].items() if key in keys}
+
+    return {
+        "backend": "tensorflow",
+        "model": signature(_MODEL_KEYS),
+        "optimizers": signature(_OPTIMIZER_KEYS),
+        "data": signature(_DATA_KEYS),
+        "settings": None,
+        "progress": state["progress"],
+        "history": state["history"],
+        "extra_weights": {"skipped": {}, "altered": state["altered_weights"]},
+        "workers": list(map(_worker, state["workers"])),
+    }
+
+
+def _worker(worker: dict[str, Any]) -> schema.WorkerState:
+    return {
+        "variables": {
+            f"ordered-{key}" if key.startswith("metric/") else key: values
+            for key, values in worker["variables"].items()
+        },
+        "training": _stepper(worker["training"]),
+        "validation": {name: _stepper(one) for name, one in worker["validation"].items()},
+        "stock_callbacks": {label: _callback(c) for label, c in worker["stock_callbacks"].items()},
+        "own_callbacks": worker["own_callbacks"],
+        "generators": worker["generators"],
+        "backend_state": {},
+    }
+
+
+def _stepper(stepper: dict[str, Any]) -> schema.StepperState:
+    data, runner = stepper["data"], stepper["runner"]
+    number = data["passes"] if data["index"] else max(data["passes"] - 1, 0)
+    last_pass = {"number": number, "batches": data["index"], "origin": None}
+    # Only late writers of version 1 gave `moves_chunks` and `short`.
+    added = {"moves_chunks": False, "pass_origin": None, "read_seconds": None}
+    return {
+        "data": added | {"last_pass": last_pass} | data,
+        "runner": runner | {"shapes": {"short": None} | runner["shapes"]},
+        "logs": stepper["logs"],
+    }
+
+
+def _callback(state: dict[str, Any]) -> dict[str, Any]:
+    if "text" not in state:
+        return {_CALLBACK_KEYS.get(key, key): value for key, value in state.items()}
+    text = state["text"]  # A `CSVLogger`'s whole file.
+    separator = text.removeprefix("epoch")[:1].strip("\r\n") or ","
+    columns, *lines = [*filter(None, csv.reader(io.StringIO(text), delimiter=separator))] or [[]]
+    rows = [as_row(columns, line) for line in lines]
+    return {"columns": columns, "rows": rows, "without_journal": True}

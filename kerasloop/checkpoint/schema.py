@@ -1,0 +1,158 @@
+"""The checkpoint format: all that `state.json` holds.
+
+Any change here needs a new `VERSION`, and a step in `migration.py`.
+"""
+
+from typing import Any, TypedDict
+
+import numpy as np
+
+VERSION = 2
+
+# By "numpy" and "python", the states of their global random generators.
+Generators = dict[str, Any]
+# By a variable's role and place, such as "seed/0", its value on each local replica.
+Variables = dict[str, list[np.ndarray]]
+Shapes = tuple[tuple[int | None, ...], ...]  # One for each array of a batch.
+SetName = str | None  # None is the one validation set that was passed as `fit` takes it.
+
+
+class ModelSignature(TypedDict):
+    """What a model must match to take the checkpoint."""
+
+    weights: list[str]  # The dtype and shape of each.
+    layers: list[str]  # The class of each one that has weights.
+    frozen: list[int]  # Indices in `model.weights`.
+    optimizer_names: list[str]
+    optimizers: list[str]  # Their classes.
+    replicas: int
+
+
+class OptimizerSignature(TypedDict):
+    """What the optimizers must match, once they are built."""
+
+    trained: list[list[int] | None]  # For each, the indices of its weights in `model.weights`.
+    variables: list[str]  # The dtype and shape of each.
+
+
+class DataSignature(TypedDict, total=False):
+    """What the training data must match. Each kind of source has some of these."""
+
+    batch_size: int | None
+    rows: int
+    batches: int | None
+    shuffle: bool | str
+
+
+class Settings(TypedDict):
+    """What the script asked for, before any callback ran. An edit is noticed, but not refused."""
+
+    rates: list[float | None]  # For each optimizer. None stands for a schedule.
+    optimizer_options: dict[str, str]
+    losses: dict[str, str]
+    training_arrays: int | None  # A checksum, if the data is arrays.
+    validation_arrays: dict[SetName, int | None]
+
+
+class ProgressState(TypedDict):
+    """How far the run has come."""
+
+    epoch: int  # The open epoch, or the next one.
+    epoch_step: int  # 0 between epochs.
+    step: int
+    validating: bool  # The open epoch has made all its steps.
+    stopped: bool  # By a callback.
+    epoch_logs: dict[str, Any] | None  # Of the last finished epoch.
+
+
+class HistoryState(TypedDict):
+    """The `History` of the finished epochs."""
+
+    epochs: list[int]
+    logs: dict[str, list[Any]]
+    epochs_of: dict[str, list[int]]  # Only for the logs that some epochs lack.
+
+
+class LastPass(TypedDict):
+    """The pass that holds the last batch that was used."""
+
+    number: int
+    batches: int  # How many of it were used.
+    origin: Generators | None  # Just before the pass before it ended.
+
+
+class FeedState(TypedDict):
+    """The place in a source just after the last batch that was used, and how to get back there."""
+
+    passes: int  # Those that have ended.
+    index: int  # Of the next batch in its pass.
+    batches_used: int
+    exhausted: bool  # The source has ended for good.
+    mark: dict[str, Any] | None  # If the source saves its position: its "state" and "generators".
+    fingerprint: int | None  # Of the last batch, if the source is replayed.
+    next_fingerprint: int | None  # Of the next one, if it was read ahead of a mark.
+    order_seed: int | None  # If kerasloop shuffles the source.
+    moves_chunks: bool  # Whether `shuffle="batch"` also changes the order of the batches.
+    origin: Generators | None  # Just before the first batch.
+    pass_origin: Generators | None  # Just before the latest pass to end did so.
+    last_pass: LastPass
+    drawn_from: list[str]  # The generators that reading ahead has moved past this place.
+    read_seconds: float | None  # Spent in the source by all calls. None if that is not known.
+
+
+class ShapesState(TypedDict):
+    """The shapes for which the step was traced."""
+
+    exact: list[Shapes]
+    loose: Shapes | None
+    short: list[Shapes] | None  # Of short last batches. None if they count as any others.
+
+
+class RunnerState(TypedDict):
+    """How the step is run."""
+
+    engine: str | None
+    shapes: ShapesState
+
+
+class StepperState(TypedDict):
+    """Training, or one validation set."""
+
+    data: FeedState
+    runner: RunnerState
+    logs: dict[str, Any]  # Of the last step.
+
+
+class WorkerState(TypedDict):
+    """What differs between workers. Only the first one reads data."""
+
+    variables: Variables  # Those that are no weights.
+    training: StepperState
+    validation: dict[SetName, StepperState]
+    # Both by a callback's class, its monitor and its number among those alike.
+    stock_callbacks: dict[str, dict[str, Any]]  # What Keras's callbacks have learned.
+    own_callbacks: dict[str, Any]  # What `state_dict` gave.
+    generators: Generators
+    backend_state: dict[str, Any]  # Whatever else the backend needs. TensorFlow needs nothing.
+
+
+class ExtraWeights(TypedDict):
+    """What `model.weights.h5` lacks."""
+
+    # What `save_own_variables` gave for the layers and optimizers that Keras does not reach.
+    skipped: dict[int, dict[str, np.ndarray]]
+    altered: dict[int, np.ndarray]  # By index in `model.weights`, those not saved as they are.
+
+
+class RunState(TypedDict):
+    """One checkpoint, but for `model.weights.h5`."""
+
+    backend: str  # As `keras.config.backend()` names it.
+    model: ModelSignature
+    optimizers: OptimizerSignature
+    data: DataSignature
+    settings: Settings | None  # None if they are not known.
+    progress: ProgressState
+    history: HistoryState
+    extra_weights: ExtraWeights
+    workers: list[WorkerState]
