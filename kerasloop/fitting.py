@@ -16,9 +16,9 @@ from kerasloop.checkpoint.saver import Saver
 from kerasloop.checkpoint.settings import Script
 from kerasloop.data.block import Block
 from kerasloop.data.class_weights import ClassWeights
-from kerasloop.data.feed import Feed, Leftover
 from kerasloop.data.narrowing import Narrowing
 from kerasloop.data.randomness import SourceRandomness
+from kerasloop.data.resumable import Leftover, ResumableFeed
 from kerasloop.data.source import Source
 from kerasloop.engine.cluster import Cluster
 from kerasloop.engine.replicas import checked_strategy
@@ -141,13 +141,13 @@ class _Assembly:
         if wants_floatx(self.model, step):
             transforms.append(Narrowing(source.name))
         parts = source, self.signals, randomness, transforms
-        feed = Feed(*parts) if self.cluster.size == 1 else SharedFeed(self.cluster, *parts)
+        feed = ResumableFeed(*parts) if self.cluster.size == 1 else SharedFeed(self.cluster, *parts)
         runner = Runner(self.model, step, self.arguments.engine, source)
         stepper = Stepper(feed, runner, self.arguments.max_block_steps)
         self.run.callback(stepper.close)
         return stepper
 
-    def _take_leftover(self, feed: Feed) -> Leftover | None:
+    def _take_leftover(self, feed: ResumableFeed) -> Leftover | None:
         """What was read ahead of an iterator when a run stopped early is the next call's."""
         notes, x = self.model._kerasloop, self.arguments.x
 

@@ -8,7 +8,7 @@ from kerasloop.checkpoint import signature, step_variables
 from kerasloop.checkpoint.saver import Saver
 from kerasloop.checkpoint.store import Saved
 from kerasloop.data import randomness
-from kerasloop.data.feed import Leftover
+from kerasloop.data.resumable import Leftover
 from kerasloop.engine.traces import drop_traces
 from kerasloop.loop import Loop
 from kerasloop.position import Progress

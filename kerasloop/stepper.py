@@ -9,7 +9,7 @@ from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.checkpoint.schema import StepperState
 from kerasloop.data.arrays import LIST_OF_BATCHES
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block
-from kerasloop.data.feed import Feed
+from kerasloop.data.resumable import ResumableFeed
 from kerasloop.engine.runner import BLOCK_SECONDS, Runner
 from kerasloop.lockstep import Lockstep
 
@@ -19,7 +19,7 @@ _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
 class Stepper:
     """Advances one stream of batches, training's or a validation set's, a block at a time."""
 
-    def __init__(self, feed: Feed, runner: Runner, max_block_steps: int | None) -> None:
+    def __init__(self, feed: ResumableFeed, runner: Runner, max_block_steps: int | None) -> None:
         self.feed = feed
         self.runner = runner
         self.logs: dict[str, Any] = {}  # Of the last step.

@@ -18,7 +18,7 @@ from kerasloop import _keras
 from kerasloop.checkpoint.schema import SetName, Settings
 from kerasloop.data.source import Source
 from kerasloop.overrides import closed_over, is_users
-from kerasloop.updates.group import unwrapped
+from kerasloop.updates.group import OptimizerGroup, unwrapped
 from kerasloop.variables import all_optimizers
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -122,7 +122,8 @@ def _rate(optimizer: keras.Optimizer) -> float | None:
 
 def _optimizer_options(model: keras.Model) -> dict[str, str]:
     options = {}
-    for index, optimizer in enumerate(dict.fromkeys(_with_rates(model) + all_optimizers(model))):
+    outer = [one for one in all_optimizers(model) if not isinstance(one, OptimizerGroup)]
+    for index, optimizer in enumerate(dict.fromkeys(_with_rates(model) + outer)):
         for name, value in _arguments(optimizer).items():
             options[f"`{name}` of optimizer {index} ({type(optimizer).__name__})"] = _text(value)
     for key, update in getattr(model.optimizer, "updates", {}).items():
@@ -161,7 +162,7 @@ def _text(value: Any, depth: int = 3) -> str:
         return type(value).__name__
     inner = functools.partial(_text, depth=depth - 1)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {inner(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(sorted(f"{key}: {inner(item)}" for key, item in value.items())) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(inner, value)) + "]"
     if isinstance(value, np.ndarray):

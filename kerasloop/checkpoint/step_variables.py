@@ -59,7 +59,7 @@ def warn_of_unsaved(model: keras.Model, effects: Effects) -> None:
             "with a `SeedGenerator`.",
             stacklevel=2,
         )
-    known = _known_handles(model)
+    known = _known_handles(model, unsaved_variables(model))
     large = [variable.handle for variable in effects.read_only if not _is_small(variable)]
     if unsaved := [h for h in [*effects.handles.values(), *large] if id(h) not in known]:
         cure = "Make them attributes of the model"
@@ -73,11 +73,12 @@ def warn_of_unsaved(model: keras.Model, effects: Effects) -> None:
 
 
 def _by_key(model: keras.Model, effects: Effects) -> dict[str, Any]:
-    known = _known_handles(model)
+    unsaved = unsaved_variables(model)
+    known = _known_handles(model, unsaved)
     changed = [v for v in effects.variables if id(v.handle) not in known]
     only_read = [v for v in effects.read_only if id(v.handle) not in known and _is_small(v)]
     return (
-        {key: v for key, v in unsaved_variables(model).items() if not key.startswith("metric/")}
+        {key: v for key, v in unsaved.items() if not key.startswith("metric/")}
         | _metrics_by_name(model)
         | {f"outside/{index}": variable for index, variable in enumerate(changed)}
         # With their count, so that none gets another's value after an edit.
@@ -113,10 +114,10 @@ def _name_and_number(metric: keras.Metric) -> tuple[str, int]:
     return metric.name, 0
 
 
-def _known_handles(model: keras.Model) -> set[int]:
+def _known_handles(model: keras.Model, unsaved: dict[str, Any]) -> set[int]:
     """Returns the ids of the handles of all the variables that the model leads to."""
     of_optimizers = [v for optimizer in all_optimizers(model) for v in optimizer.variables]
-    known = [*model.weights, *of_optimizers, *unsaved_variables(model).values()]
+    known = [*model.weights, *of_optimizers, *unsaved.values()]
     return {id(copy.handle) for variable in known for copy in copies(variable)}
 
 

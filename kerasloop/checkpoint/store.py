@@ -104,8 +104,8 @@ class Store:
         earlier = [folder for folder in self._folders() if folder not in self._useless]
         serial = max(map(_serial, self._numbered()), default=0) + 1
         folder = self.directory / f"kerasloop-{serial:08}"
+        folder.mkdir()
         try:
-            folder.mkdir()
             (folder / _UNFINISHED).write_bytes(b"")
             for name, content in files.items():
                 _write_through(folder / name, content)

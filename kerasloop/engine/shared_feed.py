@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasloop.checkpoint.schema import DataSignature, FeedState
-from kerasloop.data.feed import Feed, Span
+from kerasloop.data.feed import Span
+from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.source import Replay
 from kerasloop.engine.cluster import Cluster
 
 
-class SharedFeed(Feed):
+class SharedFeed(ResumableFeed):
     """Gives every worker the batches that the chief reads."""
 
     def __init__(self, cluster: Cluster, *arguments: Any) -> None:
@@ -24,7 +25,7 @@ class SharedFeed(Feed):
         room = min(self._cluster.exchange(room))
 
         def read() -> Any:
-            span = Feed.next(self, room, seconds)
+            span = ResumableFeed.next(self, room, seconds)
             block = span and span.block.copy(span.start, span.stop)
             if block:
                 block.marks = []
@@ -54,7 +55,7 @@ class SharedFeed(Feed):
         return self._cluster.exchange(super().must_replay(state))[0]
 
     def seek(self, state: FeedState, replay: Replay) -> bool:
-        is_exact = self._cluster.on_chief(lambda: Feed.seek(self, state, replay))
+        is_exact = self._cluster.on_chief(lambda: ResumableFeed.seek(self, state, replay))
         self._agree_on_exhaustion()
         return is_exact
 

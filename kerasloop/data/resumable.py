@@ -1,0 +1,236 @@
+"""A feed whose position outlasts the call: in a checkpoint, or for the next call."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from kerasloop.checkpoint.schema import DataSignature, FeedState, Generators, LastPass
+from kerasloop.data import randomness
+from kerasloop.data.block import Block
+from kerasloop.data.feed import Feed
+from kerasloop.data.narrowing import narrowed
+from kerasloop.data.source import Position, Replay, Source
+
+
+class Leftover(NamedTuple):
+    """What a call that stopped early leaves of a one-shot iterator."""
+
+    blocks: list[Block]  # Read ahead, and never run.
+    batches_used: int
+    last_used: tuple[Block, int] | None
+
+
+class ResumableFeed(Feed):
+    """Describes the place after the last batch that was used, and finds it again."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.is_afresh = False  # A resume has started it again, and not where it was.
+        self._expected: int | None = None  # The fingerprint of the first batch after a resume.
+        self._has_failed = False
+        self._read_seconds = 0.0
+        self._pass_origin: Generators | None = None
+        self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None}
+
+    def leftover(self) -> Leftover | None:
+        """Returns what a later call with the same one-shot iterator needs, to lose no batch."""
+        blocks = list(self._queue)
+        if self.source.restarts or self.exhausted or not (blocks or self.source.keeps_marks):
+            return None
+        if self._offset:
+            blocks[0] = blocks[0].copy(self._offset, blocks[0].size)
+        return Leftover(blocks, self._position.index, self._last_used)
+
+    def begin_with(self, leftover: Leftover, saved: FeedState | None) -> None:
+        # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
+        if (
+            saved
+            and saved["index"] == leftover.batches_used
+            and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
+        ):
+            self.source.index, self._last_used = leftover.batches_used, leftover.last_used
+        for block in leftover.blocks:
+            self._enqueue(dataclasses.replace(block, first=self.source.index))
+            self.source.index += block.size
+
+    def keep_position(self) -> None:
+        self.source.keeps_marks = True
+
+    def signature(self) -> DataSignature:
+        return {"batch_size": self._first_rows, **self.source.signature()}
+
+    def state(self) -> FeedState:
+        mark = self._position.mark
+        if mark is not None and not self._is_ahead():
+            with self._in_source():  # A callback may have changed the source since its last batch.
+                mark = self._mark()
+        return {
+            "passes": self._position.passes,
+            "index": self._position.index,
+            "batches_used": self._used,
+            "exhausted": self.exhausted,
+            "mark": mark,
+            "fingerprint": self._fingerprint(self._last_used),
+            "next_fingerprint": self._next_fingerprint(),
+            "order_seed": self.source.order_seed,
+            "moves_chunks": self.source.moves_chunks,
+            "origin": self.randomness.origin if self.randomness else None,
+            "pass_origin": self._pass_origin,
+            "last_pass": self._last_pass,
+            "drawn_from": sorted(self._generators_read_ahead()),
+            "read_seconds": self._read_seconds,
+        }
+
+    def must_replay(self, state: FeedState) -> bool:
+        """Tells whether only reading again leads to that position."""
+        is_behind = (self.source.passes, self.source.index) < (state["passes"], state["index"])
+        return self.source.replays and is_behind
+
+    def start_afresh(self, state: FeedState) -> None:
+        """Call before reading. A source that is shuffled here does not repeat its first order."""
+        self.is_afresh = True
+        if self.source.order_seed is not None and state["order_seed"] is not None:
+            self.source.order_seed = state["order_seed"] + state["batches_used"]
+
+    def rewind_randomness(self, state: FeedState) -> None:
+        """Makes the first batch the one that the saved run began with. Call before reading."""
+        self.source.order_seed = state["order_seed"] if self.source.order_seed is not None else None
+        self.source.moves_chunks = state["moves_chunks"]
+        if self.randomness and state["origin"]:
+            if self._last_used is None:
+                self.randomness.begin_at(state["origin"])
+            self.randomness.origin = state["origin"]
+            self.randomness.drawn_from.update(state["drawn_from"])
+
+    def seek(self, state: FeedState, replay: Replay) -> bool:
+        """Goes forward to a saved position. Warns and returns False if the batch there differs."""
+
+        def seen(block: Block) -> None:
+            self._last_used = block, block.size - 1
+            replay.report(block.size)
+
+        if not state["batches_used"]:
+            return True
+        position, has_skipped = Position(state["passes"], state["index"], state["mark"]), False
+        self._use_queue_up_to(position)
+        if not self._queue or position.mark is not None:
+            self._drop_queue()
+            with self._in_source():
+                if self.source.replays:
+                    has_skipped = _reach_pass(self.source, state["last_pass"], replay, seen)
+                self.source.seek(position, replay.pass_limit, seen)
+        self._position = position
+        self._used, self.exhausted = state["batches_used"], state["exhausted"]
+        self._pass_origin, self._last_pass = state["pass_origin"], state["last_pass"]
+        self._read_seconds = max(self._read_seconds, state["read_seconds"] or 0)
+        self._first_rows = self._first_rows or 1
+        self._pass_had_batches = self.source.index > 0
+        self._expected = state["next_fingerprint"]
+        if self._has_fingerprint(self._last_used, state["fingerprint"]):
+            return True
+        cure = (
+            'Its earlier passes were skipped, to save time. Pass `Checkpoint(..., replay="all")`'
+            if has_skipped
+            else "Call `keras.utils.set_random_seed` before you make it and seed any generator of "
+            "its own"
+        )
+        warnings.warn(
+            f"This resume is not exact: read again, {self.source.name} did not give the same "
+            f"batches. {cure}, or give it `state_dict()` and `load_state_dict()`.",
+            stacklevel=2,
+        )
+        return False
+
+    # What is noted while the feed runs
+
+    def use(self, steps: int) -> None:
+        super().use(steps)
+        passes, index = self._position.passes, self._position.index
+        self._last_pass = {"number": passes, "batches": index, "origin": self._pass_origin}
+
+    def _end_pass(self) -> None:
+        if self.source.keeps_marks and self.source.replays:
+            with self._in_source():
+                self._pass_origin = randomness.capture()
+        super()._end_pass()
+
+    def _enqueue(self, block: Block) -> None:
+        if block.size:
+            self._check_expected(block)
+        super()._enqueue(block)
+
+    @contextlib.contextmanager
+    def _in_source(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            with super()._in_source():
+                yield
+        except BaseException:
+            self._has_failed = True
+            raise
+        finally:
+            self._read_seconds += time.monotonic() - started
+
+    # Helpers
+
+    def _is_ahead(self) -> bool:
+        """Tells whether the source has moved past the position."""
+        return bool(self._queue or self._error or self._has_failed or self.source.drained)
+
+    def _generators_read_ahead(self) -> set[str]:
+        """Returns the global generators that the source may have moved past the position."""
+        if self.randomness and (self._is_ahead() or self.source.reads_in_background):
+            return self.randomness.drawn_from
+        return set()
+
+    def _next_fingerprint(self) -> int | None:
+        """A batch that was read ahead can show whether a source's own state is enough."""
+        if self._queue and self._position.mark is not None:
+            return self._queue[0].fingerprint(self._offset)
+        return None
+
+    def _check_expected(self, block: Block) -> None:
+        expected, self._expected = self._expected, None
+        if expected is not None and expected not in _fingerprints(block, 0):
+            warnings.warn(
+                f"This resume is not exact: after `load_state_dict`, {self.source.name} did not "
+                "go on with the same batch. Its state must count the batch just drawn and hold "
+                "its random generators, and `__iter__` must not rewind it.",
+                stacklevel=2,
+            )
+
+    def _use_queue_up_to(self, position: Position) -> None:
+        end = math.inf if position.passes else position.index
+        while self._queue and (at := self._queue[0].first + self._offset) < end:
+            self.use(int(min(self._queue[0].size - self._offset, end - at)))
+
+    def _fingerprint(self, used: tuple[Block, int] | None) -> int | None:
+        return used[0].fingerprint(used[1]) if used and self.source.replays else None
+
+    def _has_fingerprint(self, used: tuple[Block, int] | None, saved: int | None) -> bool:
+        return saved in _fingerprints(*used) if used and self.source.replays else saved is None
+
+
+def _reach_pass(
+    source: Source, wanted: LastPass, replay: Replay, seen: Callable[[Block], None]
+) -> bool:
+    """Gets through the passes before the wanted one. Returns whether any was skipped."""
+    while source.passes < wanted["number"] and not replay.skips():
+        source.seek(Position(source.passes + 1), replay.pass_limit, seen)
+    skipped = range(source.passes, wanted["number"])
+    for number in skipped:
+        source.skim(replay.pass_limit)
+        if number == skipped[-1]:  # The batches that were not read would have moved them.
+            randomness.restore(wanted["origin"] or {})
+        source.end_pass()
+        replay.report(0)
+    return bool(skipped)
+
+
+def _fingerprints(block: Block, index: int) -> set[int]:
+    """A checkpoint may hold the fingerprint of a float64 batch as it was after narrowing."""
+    return {block.fingerprint(index), narrowed(block).fingerprint(index)}
