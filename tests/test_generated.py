@@ -278,7 +278,9 @@ def resume_from(random):
     source = random.choice(["pydataset", "generator"] if cause == "source error" else sources)
     if script.container == "dataclass":  # Only tf.data gives these.
         source, cause = script.source, cause.replace("source error", "kill")
-    script = dataclasses.replace(script, source=source)
+    # Keras's optimizers may fail on NaN in a sparse gradient.
+    sequence = None if cause == "divergence" else script.sequence
+    script = dataclasses.replace(script, source=source, sequence=sequence)
     script = dataclasses.replace(script, **what_fit_needs(script))
     # No state after a NaN is saved, so the stop comes before it.
     script = dataclasses.replace(script, bad_batch=script.bad_batch or 7)
