@@ -12,6 +12,8 @@ import replicated
 import tensorflow as tf
 from helpers import ROOT, assert_close, run_python, two_layers
 
+pytestmark = pytest.mark.slow
+
 NAMES = [case.__name__ for case in replicated.CASES]
 SECONDS = 240
 

@@ -17,6 +17,8 @@ import word2vec
 from matplotlib import pyplot
 from runs import Interrupter
 
+pytestmark = pytest.mark.slow
+
 
 def tags_in(folder):
     events = (tf.compat.v1.train.summary_iterator(str(path)) for path in folder.rglob("events*"))

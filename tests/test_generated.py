@@ -27,7 +27,7 @@ from scripts import (
 
 import kerasloop
 
-pytestmark = [pytest.mark.timeout(0), pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.generated, pytest.mark.timeout(0), pytest.mark.filterwarnings("ignore")]
 
 CAUSES = ["kill", "source error", "divergence"]
 RESUMED_EPOCHS = 3  # So that there may be two passes to skip.

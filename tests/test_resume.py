@@ -77,6 +77,7 @@ def test_a_finished_run_trains_nothing_and_gives_the_same(unbroken, tmp_path):
     assert [name for name, _, _ in calls.calls] == ["train_begin", "train_end"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "labels"),
     [
@@ -102,6 +103,7 @@ def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
         assert result == expected[label], label
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_several_times(tmp_path):
     labels = ["arrays.xla", "global-generator.graph"]
     for label in labels:

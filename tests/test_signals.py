@@ -15,6 +15,8 @@ import pytest
 from helpers import EAGER, Calls, Tape, after_step, child_environment, counting
 from runs import Before, Interrupter
 
+pytestmark = pytest.mark.slow
+
 CHILD = """
 import sys, time, helpers, keras
 class Telling(keras.callbacks.Callback):

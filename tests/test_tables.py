@@ -185,6 +185,7 @@ def test_any_sequence_of_numbers_is_an_array():
     assert (x.numpy().tolist(), y.numpy().tolist()) == ([0, 1, 2], [4, 5, 6])
 
 
+@pytest.mark.slow
 def test_jax_sparse_arrays_and_batches():
     pytest.importorskip("jax")
     script = """
