@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-TESTED_VERSIONS = "Keras 3.15 to 3.16 and TensorFlow 2.18 to 2.22"
+TESTED_VERSIONS = "Keras 3.11 to 3.16 and TensorFlow 2.18 to 2.22"
 
 
 class PrivateNameError(RuntimeError):
@@ -248,6 +248,8 @@ def swap_global_seed_generator(generator: Any) -> keras.random.SeedGenerator | N
 # Stock callbacks
 
 _MonitorCallback = _Private("keras.src.callbacks.monitor_callback:MonitorCallback")
+# Public since Keras 3.14. Before that, a class of which no callback is an instance.
+OrbaxCheckpoint = getattr(keras.callbacks, "OrbaxCheckpoint", type("Absent", (), {}))
 
 # The attributes in which stock callbacks keep what they have learned during a run.
 _STEP_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
@@ -255,7 +257,7 @@ _CALLBACK_STATE: dict[type, tuple[str, ...]] = {
     keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
     keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best", *_STEP_COUNTERS),
-    keras.callbacks.OrbaxCheckpoint: ("best", "_total_batches_seen", *_STEP_COUNTERS),
+    OrbaxCheckpoint: ("best", "_total_batches_seen", *_STEP_COUNTERS),
     keras.callbacks.BackupAndRestore: ("_current_epoch", *_STEP_COUNTERS),
     keras.callbacks.TensorBoard: ("_global_train_batch", "_global_test_batch"),
     keras.callbacks.SwapEMAWeights: ("_ema_weights_in_model",),

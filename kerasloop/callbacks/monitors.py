@@ -109,7 +109,7 @@ class BestSaver(Monitor, IntervalSaver):
 class OrbaxSaver(BestSaver):
     """Orbax refuses a step that it has, and skips one before its latest. A resume meets both."""
 
-    stock = keras.callbacks.OrbaxCheckpoint
+    stock = _keras.OrbaxCheckpoint
 
     def attach(self, run: contextlib.ExitStack) -> None:
         if not (journal := self.journal):

@@ -27,7 +27,7 @@ _KNOWN = (BestSaver, OrbaxSaver, Backup, Board, CsvLog, EMASwapper, NaNGuard, Pr
 _WRITERS = (
     _stock.CSVLogger,
     _stock.ModelCheckpoint,
-    _stock.OrbaxCheckpoint,
+    _keras.OrbaxCheckpoint,
     _stock.ProgbarLogger,
     _stock.RemoteMonitor,
     _stock.TensorBoard,
