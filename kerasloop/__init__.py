@@ -5,6 +5,7 @@ from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.mixing import mix_in
 from kerasloop.model import CustomFitModel
 from kerasloop.plots import plot_history
+from kerasloop.replacing import replace_fit
 from kerasloop.updates.update import Update
 
 __version__ = "0.1.0"
@@ -17,4 +18,5 @@ __all__ = [
     "callbacks",
     "mix_in",
     "plot_history",
+    "replace_fit",
 ]

@@ -80,6 +80,7 @@ supports_xla = _Private("keras.src.trainers.trainer:model_supports_jit")
 
 _CallSpec = _Private("keras.src.layers.layer:CallSpec")
 _LossWrapper = _Private("keras.src.losses.losses:LossFunctionWrapper")
+_NpzStore = _Private("keras.src.saving.saving_lib:NpzIOStore")
 _save_state = _Private("keras.src.saving.saving_lib:_save_state")
 _Private("keras:Model._get_metrics_result_or_logs")
 _Private("keras:Model._symbolic_build")
@@ -134,7 +135,9 @@ def never_trained_weights(layer: keras.Layer) -> list[keras.Variable]:
 def reached_by_saving(model: keras.Model) -> set[int]:
     """Returns the ids of the layers and optimizers that `save_weights` comes to."""
     reached: set[int] = set()
-    _save_state(model, None, None, "", reached)
+    # Keras 3.11 insists on a store of its own kind. It writes nothing to one that is false.
+    nowhere = type("Nowhere", (_NpzStore.target,), {"__bool__": lambda _: False})
+    _save_state(model, object.__new__(nowhere), None, "", reached)
     return reached
 
 
@@ -275,6 +278,10 @@ _SAVED_AS = {
 
 SAVE_DECISION = "_should_save_on_batch"
 ORBAX_SAVE = "_save_checkpoint"
+BOARD_RATES = "_collect_learning_rate"
+
+# They have looked for `optimizer.optimizers` since this class came, in Keras 3.15.
+CALLBACKS_KNOW_SEVERAL_OPTIMIZERS = hasattr(keras.optimizers, "MultiOptimizer")
 
 
 def is_monitor(callback: keras.callbacks.Callback) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.arguments import Arguments
+from kerasloop.bypassed import warn_of_bypassed
 from kerasloop.callbacks.roster import Roster
 from kerasloop.checkpoint.saver import Saver
 from kerasloop.checkpoint.settings import Script
@@ -25,8 +25,9 @@ from kerasloop.engine.replicas import checked_strategy
 from kerasloop.engine.runner import Runner
 from kerasloop.engine.shared_feed import SharedFeed
 from kerasloop.loop import Loop
-from kerasloop.overrides import attributes_set, is_users
+from kerasloop.overrides import attributes_set
 from kerasloop.position import Progress, TimeLimit
+from kerasloop.preprocessing import Preprocessing, pipeline_class
 from kerasloop.progress import Display
 from kerasloop.resuming import resume
 from kerasloop.signals import Signals
@@ -40,13 +41,6 @@ def fit(model: keras.Model, arguments: Arguments) -> keras.callbacks.History:
     if not model.compiled:
         raise ValueError("You must call `compile()` before `fit_custom()`.")
     _keras.check_names()
-    for method in ("make_train_function", "make_test_function"):
-        if is_users(model, method):
-            warnings.warn(
-                f"`fit_custom` does not run the function that your `{method}` makes. Move what "
-                "it adds into the step or into a callback.",
-                stacklevel=3,
-            )
     cluster = Cluster(checked_strategy(model))
     signals = Signals(
         hold_sigterm=arguments.checkpoint is not None or cluster.size > 1,
@@ -77,6 +71,7 @@ class _Assembly:
         limits, sets = arguments.limits(), arguments.validation_sets()
         time_limit = TimeLimit(arguments.max_time)
         callbacks = self._callbacks()
+        warn_of_bypassed(model, callbacks)
         silent = not cluster.is_chief or callbacks.has(keras.callbacks.ProgbarLogger)
         display = Display(0 if silent else arguments.verbose)
         self.run.callback(display.end)
@@ -140,12 +135,19 @@ class _Assembly:
         transforms: list[Callable[[Block], Block]] = [weights] if weights else []
         if wants_floatx(self.model, step):
             transforms.append(Narrowing(source.name))
-        parts = source, self.signals, randomness, transforms
+        parts = source, self.signals, randomness, transforms, self._preprocessing
         feed = ResumableFeed(*parts) if self.cluster.size == 1 else SharedFeed(self.cluster, *parts)
         runner = Runner(self.model, step, self.arguments.engine, source)
         stepper = Stepper(feed, runner, self.arguments.max_block_steps)
         self.run.callback(stepper.close)
         return stepper
+
+    @functools.cached_property
+    def _preprocessing(self) -> Preprocessing | None:
+        """All sources share one, and so its trace."""
+        if pipeline_class(type(self.model)) is None:
+            return None
+        return Preprocessing(self.model, self.arguments.checkpoint is not None)
 
     def _take_leftover(self, feed: ResumableFeed) -> Leftover | None:
         """What was read ahead of an iterator when a run stopped early is the next call's."""

@@ -12,6 +12,9 @@ from kerasloop.model import CustomFitModel
 ModelT = TypeVar("ModelT")
 
 _ORIGINAL = "kerasloop_original_class"
+# Before kerasloop is imported, Keras cannot load a mixed class. Its error gives only the class's
+# name, such as "Sequential", unless the module is one of its own that cannot be imported.
+_MISSING_MODULE = "keras.<import kerasloop first>"
 
 
 def mix_in(model: ModelT) -> ModelT:
@@ -66,7 +69,7 @@ def _mixed_class(original: Any) -> type:
 
     def saved_class(self: Any) -> type:
         """Keras saves the class that `__class__` names."""
-        return type(self) if self._has_group() else original
+        return saved if self._has_group() else original
 
     @functools.wraps(original.get_config)  # Keras marks the method that it may generate.
     def get_config(self: Any) -> dict[str, Any]:
@@ -98,7 +101,8 @@ def _mixed_class(original: Any) -> type:
         "from_config": classmethod(from_config),
     }
     mixed = type(original.__name__, bases, members)
-    keras.saving.register_keras_serializable(package="kerasloop", name="MixedIn")(mixed)
+    saved = type(original.__name__, (mixed,), {"__module__": _MISSING_MODULE})
+    keras.saving.register_keras_serializable(package="kerasloop", name="MixedIn")(saved)
     _register_loader()  # Takes the name back for loading.
     return mixed
 

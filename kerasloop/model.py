@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -11,10 +12,12 @@ from typing import Any
 import keras
 
 from kerasloop import _keras
+from kerasloop.callbacks.older_keras import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.engine.traces import Traces
 from kerasloop.fitting import Arguments, fit
 from kerasloop.overrides import is_users
+from kerasloop.tracebacks import filter_traceback
 from kerasloop.updates.building import build_layers_from_config, layer_build_configs
 from kerasloop.updates.group import OptimizerGroup
 from kerasloop.updates.step import UpdateStep
@@ -32,6 +35,8 @@ class _Notes:
     traces: dict[str, Traces] = dataclasses.field(default_factory=dict)
     leftover: tuple[Any, Any] | None = None  # A one-shot iterator, and what was read ahead of it.
     is_training: bool = False
+    fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
+    warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
 
 
 class _Optimizers:
@@ -81,6 +86,7 @@ class CustomFitModel(_keras.TrainerHooks):
                 f"`class {cls.__name__}(kerasloop.CustomFitModel, {base})`."
             )
 
+    @filter_traceback
     def fit_custom(
         self,
         x: Any = None,
@@ -149,6 +155,7 @@ class CustomFitModel(_keras.TrainerHooks):
             self, Arguments(**{f.name: given[f.name] for f in dataclasses.fields(Arguments)})
         )
 
+    @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As in Keras, but `optimizer` may also be `{name: optimizer or Update}`."""
         inherited = self._inherited().compile
@@ -174,25 +181,41 @@ class CustomFitModel(_keras.TrainerHooks):
                     self._update_step().check()
         return result
 
+    @filter_traceback
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
         if self._runs_updates("train_step"):
             return self._update_step().train(*args, **kwargs)
         return self._inherited().train_step(*args, **kwargs)
 
+    @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls each loss once with `training=False`, or is the inherited step."""
         if self._runs_updates("test_step"):
             return self._update_step().test(*args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)
 
+    @filter_traceback
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
-        return self._aside(self._inherited().evaluate, *args, **kwargs)
+        return self._aside(self._adapted("evaluate"), *args, **kwargs)
 
+    @filter_traceback
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
         return self._aside(self._inherited().test_on_batch, *args, **kwargs)
+
+    if not _keras.CALLBACKS_KNOW_SEVERAL_OPTIMIZERS:
+
+        @filter_traceback
+        @functools.wraps(keras.Model.fit)
+        def fit(self, *args: Any, **kwargs: Any) -> Any:
+            return self._adapted("fit")(*args, **kwargs)
+
+        @filter_traceback
+        @functools.wraps(keras.Model.predict)
+        def predict(self, *args: Any, **kwargs: Any) -> Any:
+            return self._adapted("predict")(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # No property would hear of this: Keras skips a value that the attribute already has.
@@ -284,6 +307,10 @@ class CustomFitModel(_keras.TrainerHooks):
 
     def _inherited(self) -> Any:
         return super()
+
+    def _adapted(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._inherited(), name)
+        return with_adapted_callbacks(method) if self._has_group() else method
 
     def _runs_updates(self: Any, name: str) -> bool:
         if not self._has_group() or is_users(self, name, below=CustomFitModel):

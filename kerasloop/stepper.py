@@ -24,7 +24,7 @@ class Stepper:
         self.runner = runner
         self.logs: dict[str, Any] = {}  # Of the last step.
         self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
-        # If `advance` raises, the steps that it made before. None if a step itself failed.
+        # If `advance` raises, the steps that it made before. None if it stopped inside one.
         self.steps_before_error: int | None = 0
         self._max_block_steps = min(max_block_steps or math.inf, MAX_BLOCK_STEPS)
         self._lockstep = Lockstep(feed, always=max_block_steps == 1)
@@ -52,6 +52,8 @@ class Stepper:
         span = self.feed.next(room, seconds)
         if span is None:
             return 0
+        if self.feed.preprocessor and self.feed.preprocessor.is_random:
+            self.steps_before_error = None  # Its seeds have moved on.
         if not hook_first:
             self._announce(step, hooks)
         self.steps_before_error = None

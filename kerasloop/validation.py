@@ -79,12 +79,12 @@ class Validation:
     ) -> dict[str, Any] | None:
         model, stepper, feed = self._model, one.stepper, one.stepper.feed
         feed.plan(one.steps or math.inf, wraps=False)
-        if feed.next(1, seconds=0) is None:
-            self._warn_once(one)
-            return None
         with training_undisturbed(model):
+            if feed.next(1, seconds=0) is None:
+                self._warn_once(one)
+                return None
             model.stop_evaluating = False
-            self._callbacks.hooks.on_test_begin()
+            self._callbacks.begin_validation(one.name)
             model.reset_metrics()
             hooks, done = self._callbacks.batch_hooks("test"), 0
             label = f"Validating {one.name}" if one.name else "Validating"

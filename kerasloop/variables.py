@@ -33,6 +33,11 @@ def seed_variables(model: keras.Model) -> dict[str, Any]:
     seeds = [variable for variable in model.variables if id(variable) not in weights]
     seeds += [held.state for held in _attributes(model, tf.random.Generator)]
     found = {str(index): variable for index, variable in enumerate(seeds)}
+    # A KerasHub task keeps this layer out of Keras's sight.
+    if isinstance(preprocessor := vars(model).get("_preprocessor"), keras.Layer):
+        known = {*map(id, [*model.variables, *preprocessor.weights])}
+        hidden = (variable for variable in preprocessor.variables if id(variable) not in known)
+        found |= {f"preprocessor/{index}": variable for index, variable in enumerate(hidden)}
     if (generator := _keras.existing_global_seed_generator()) is not None:
         found[GLOBAL_SEED] = generator.state
     return found

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from kerasloop.callbacks.forwarding import Forwarder
+from kerasloop.callbacks.model_view import ModelView
 from kerasloop.checks import listed, wrong
 
 _RATE = "learning_rate"
@@ -38,7 +39,7 @@ class ForOptimizer(Forwarder):
             expected = f"one of the model's optimizers, {listed(optimizers)}"
             raise ValueError(wrong("name", expected, self.name))
         super().set_model(model)
-        self.callback.set_model(_ModelView(model, self.name))
+        self.callback.set_model(ModelView(model, optimizer=lambda: model.optimizers[self.name]))
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         logs = {} if logs is None else logs
@@ -46,19 +47,3 @@ class ForOptimizer(Forwarder):
         self.forward("on_epoch_end", epoch, logs)
         if _RATE in logs and not had_rate:
             logs[f"{_RATE}_{self.name}"] = logs.pop(_RATE)
-
-
-class _ModelView:
-    def __init__(self, model: keras.Model, name: str) -> None:
-        vars(self).update(_viewed=model, _optimizer_name=name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "optimizer":
-            return self._viewed.optimizers[self._optimizer_name]
-        return getattr(self._viewed, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._viewed, name, value)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._viewed(*args, **kwargs)

@@ -36,6 +36,7 @@ class Managed(Forwarder):
         self.inner = innermost(callback)
         self.journal: Journal | None = None  # Only in a run with a checkpoint.
         self.resuming = False
+        self.set_name: str | None = None  # Of the validation set that was begun last.
 
     def hearing(self, phase: str) -> Hearing:
         if self.acts_before_steps(phase):

@@ -15,8 +15,10 @@ from kerasloop.callbacks.forwarding import innermost
 from kerasloop.callbacks.journal import Journal
 from kerasloop.callbacks.managed import Managed
 from kerasloop.callbacks.monitors import BestSaver, Monitor, OrbaxSaver
+from kerasloop.callbacks.older_keras import adapted
 from kerasloop.callbacks.references import referenced_by
 from kerasloop.callbacks.stock import Backup, Board, EMASwapper, NaNGuard, Progbar
+from kerasloop.callbacks.tools import tool_adapter
 from kerasloop.checkpoint.schema import HistoryState
 from kerasloop.checks import wrong
 from kerasloop.updates.group import unwrapped
@@ -51,6 +53,9 @@ class Roster:
     def has(self, kind: type | tuple[type, ...]) -> bool:
         return any(isinstance(callback.inner, kind) for callback in self._managed)
 
+    def has_tool(self, package: str) -> bool:
+        return any(c.stock.__module__.partition(".")[0] == package for c in self._managed)
+
     def attach(
         self,
         model: keras.Model,
@@ -73,6 +78,11 @@ class Roster:
     def batch_hooks(self, phase: str) -> BatchHooks:
         """Made for each epoch, since callbacks may rebind their hooks."""
         return BatchHooks(self._managed, phase, self._model)
+
+    def begin_validation(self, set_name: str | None) -> None:
+        for callback in self._managed:
+            callback.set_name = set_name
+        self.hooks.on_test_begin()
 
     def end_epoch(self, epoch: int, logs: dict[str, Any], skipped_sets: list[str | None]) -> None:
         for callback in self._managed:
@@ -155,6 +165,8 @@ def _flattened(callbacks: Any) -> list[keras.callbacks.Callback]:
 
 
 def _managed(callback: keras.callbacks.Callback) -> Managed:
-    inner = innermost(callback)
+    if adapter := tool_adapter(callback):
+        return adapter
+    inner, callback = innermost(callback), adapted(callback)
     general = Monitor if _keras.is_monitor(inner) else Managed
     return next((kind for kind in _KNOWN if isinstance(inner, kind.stock)), general)(callback)

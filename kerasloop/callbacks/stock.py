@@ -8,6 +8,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.callbacks.managed import Hearing, Managed
+from kerasloop.callbacks.older_keras import each_optimizer
 from kerasloop.overrides import attributes_set
 
 
@@ -111,4 +112,5 @@ class EMASwapper(Managed):
         run.enter_context(attributes_set(self.inner, **_keras.exact_ema_swap(self.inner)))
 
     def before_closing(self) -> None:
-        _keras.keep_swapped_ema(self.inner)
+        for _ in each_optimizer(self.inner):
+            _keras.keep_swapped_ema(self.inner)

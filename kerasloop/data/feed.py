@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block
 from kerasloop.data.randomness import SourceRandomness
@@ -20,6 +20,15 @@ class Span(NamedTuple):
     stop: int
 
 
+class Preprocessor(Protocol):
+    """Turns raw batches into those that the step takes, which may be far larger."""
+
+    is_random: bool
+
+    def __call__(self, raw: Block, start: int, stop: int) -> Block:
+        """Returns at least the first of these batches."""
+
+
 class Feed:
     """Reads on the caller's thread, and never past the end of the period that was planned."""
 
@@ -29,15 +38,17 @@ class Feed:
         signals: Signals,
         randomness: SourceRandomness | None = None,
         transforms: Sequence[Callable[[Block], Block]] = (),
+        preprocessor: Preprocessor | None = None,
     ) -> None:
         self.source = source
         self.randomness = randomness
         self.exhausted = False  # The source has ended for good.
+        self.preprocessor = preprocessor
         self._signals = signals
         self._transforms = transforms
         self._queue: collections.deque[Block] = collections.deque()
-        self._head: Block | None = None  # The first block of the queue, transformed.
-        self._offset = 0  # Batches used of it.
+        self._head: Block | None = None  # The first block of the queue or a part, transformed.
+        self._offset = 0  # Batches used of that first block.
         self._error: BaseException | None = None  # Raised once the queue is used up.
         self._position = Position()
         self._last_used: tuple[Block, int] | None = None
@@ -81,13 +92,11 @@ class Feed:
                 self._left = 0
         if self._left <= 0:
             return None
+        raw, most = self._queue[0], min(room, self._left)
         if self._head is None:
-            block = self._queue[0]
-            for transform in self._transforms:
-                block = transform(block)
-            self._head = block
-        stop = min(self._head.size, self._offset + min(room, self._left))
-        return Span(self._head, self._offset, int(stop))
+            self._head = self._transformed(raw, int(min(raw.size, self._offset + most)))
+        start = raw.first + self._offset - self._head.first
+        return Span(self._head, start, int(min(self._head.size, start + most)))
 
     def read_ahead(self, running: int, room: float) -> Callable[[float], None] | None:
         """Returns what to do while `running` steps run, if the next `room` are not read yet."""
@@ -108,9 +117,11 @@ class Feed:
         self._last_used = block, self._offset - 1
         mark = block.marks[self._offset - 1] if block.marks else None
         self._position = Position(self.source.passes, block.first + self._offset, mark)
+        if self._head and self._position.index >= self._head.first + self._head.size:
+            self._head = None
         if self._offset == block.size:
             self._queue.popleft()
-            self._head, self._offset = None, 0
+            self._offset = 0
 
     def end_period(self, ends_pass: bool = False) -> None:
         """Ends a pass that is used up, so that its hooks fire in time, or any pass if told to."""
@@ -144,6 +155,17 @@ class Feed:
             self._error = error
         for block in blocks:
             self._enqueue(block)
+
+    def _transformed(self, block: Block, stop: int) -> Block:
+        if self.preprocessor:
+            try:
+                block = self.preprocessor(block, self._offset, stop)
+            except Exception as error:
+                error.add_note(f"Raised while preprocessing {self.source.name}.")
+                raise
+        for transform in self._transforms:
+            block = transform(block)
+        return block
 
     def _enqueue(self, block: Block) -> None:
         if block.size:

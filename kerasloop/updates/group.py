@@ -23,6 +23,21 @@ def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers of a group, or the single one, without any loss scaler."""
+    optimizer = unwrapped(optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
+    """Returns each current rate, under the key that Keras's callbacks log it with."""
+    is_group = hasattr(unwrapped(optimizer), "optimizers")
+    return {
+        "learning_rate" + f"_{one.name}" * is_group: float(one.learning_rate.numpy())
+        for one in members(optimizer)
+    }
+
+
 def weight_indices(model: keras.Model, optimizer: keras.Optimizer) -> list[int] | None:
     """Returns which weights the optimizer was built for, if they are all the model's."""
     indices = {id(weight): index for index, weight in enumerate(model.weights)}

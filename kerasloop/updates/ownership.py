@@ -1,5 +1,6 @@
 """Which variables and which loss belong to each update."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,6 +11,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.checks import listed
+from kerasloop.overrides import users_class_defines
 from kerasloop.updates.update import Update
 
 DEFAULT = "default"
@@ -127,7 +129,9 @@ def _claim(model: keras.Model, name: str, variables: Any) -> set[int]:
 
 
 def _claim_by_name(model: keras.Model, name: str, selector: str) -> set[int]:
-    matches = {frozenset(_weight_ids(part)) for key, part in _named_parts(model) if key == selector}
+    parts = [part for key, part in _named_parts(model) if key == selector]
+    parts = parts or [part for _, part in _properties(model, selector)]
+    matches = {frozenset(_weight_ids(part)) for part in parts}
     subject = repr(name) if name == selector else f"{selector!r}, in the update {name!r},"
     if not matches:
         raise ValueError(
@@ -150,6 +154,19 @@ def _named_parts(model: keras.Model) -> list[tuple[str, Any]]:
     return [(name, part) for name, part in parts if _weight_ids(part)]
 
 
+def _properties(model: keras.Model, only: str | None = None) -> list[tuple[str, Any]]:
+    """Returns the values with weights of the properties that Keras's own layers do not have."""
+    parts = []
+    for layer in [model, *_keras.sublayers(model)]:
+        for name in [only] if only else dir(type(layer)):
+            member = getattr(type(layer), name, None)
+            is_property = isinstance(member, property | functools.cached_property)
+            if is_property and users_class_defines(type(layer).__mro__, name):
+                with contextlib.suppress(Exception):  # It may have no value yet.
+                    parts.append((name, getattr(layer, name)))
+    return [(name, part) for name, part in parts if _weight_ids(part)]
+
+
 def _weight_ids(part: Any) -> set[int]:
     if isinstance(part, keras.Variable):
         return {id(part)}
@@ -161,7 +178,8 @@ def _weight_ids(part: Any) -> set[int]:
 
 
 def _on_offer(model: keras.Model) -> str:
-    names = dict.fromkeys(name for name, _ in _named_parts(model) if not name.startswith("_"))
+    parts = [*_properties(model), *_named_parts(model)]
+    names = dict.fromkeys(name for name, _ in parts if not name.startswith("_"))
     return f"Names on offer: {listed(names, most=60)}."
 
 

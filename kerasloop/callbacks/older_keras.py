@@ -1,0 +1,110 @@
+"""Several optimizers for the stock callbacks of Keras before 3.15, which expect just one."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.callbacks.forwarding import Forwarder
+from kerasloop.callbacks.model_view import ModelView
+from kerasloop.overrides import attributes_set
+from kerasloop.updates.group import OptimizerGroup, learning_rates
+
+_stock = keras.callbacks
+_ACT_ON_ONE = (_stock.LearningRateScheduler, _stock.ReduceLROnPlateau, _stock.SwapEMAWeights)
+
+
+def adapted(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
+    """Returns the callback, wrapped if it needs that to act as in later versions."""
+    if _keras.CALLBACKS_KNOW_SEVERAL_OPTIMIZERS:
+        return callback
+    if isinstance(callback, _stock.TensorBoard):
+        return _WithEveryRate(callback)
+    return _ForEachOptimizer(callback) if isinstance(callback, _ACT_ON_ONE) else callback
+
+
+def with_adapted_callbacks(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a model's bound `fit`, `evaluate` or `predict`, adapting its `callbacks`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        places = inspect.signature(method).bind_partial(*args).arguments
+        positional = (_all_adapted(v) if k == "callbacks" else v for k, v in places.items())
+        if "callbacks" in kwargs:
+            kwargs["callbacks"] = _all_adapted(kwargs["callbacks"])
+        return method(*(positional if "callbacks" in places else args), **kwargs)
+
+    return call
+
+
+def each_optimizer(callback: keras.callbacks.Callback) -> Generator[Any, None, None]:
+    """Shows the callback each optimizer in turn. Yields None, once, if there is no need."""
+    model = callback.model
+    members = []
+    if not _keras.CALLBACKS_KNOW_SEVERAL_OPTIMIZERS and isinstance(model.optimizer, OptimizerGroup):
+        members = list(model.optimizer.optimizers)
+    if isinstance(callback, _stock.SwapEMAWeights):
+        members = [member for member in members if member.use_ema]
+    if not members:
+        yield None
+    for member in members:
+        variables = functools.partial(_keras.trained_variables, member)
+        only = functools.partial(lambda one: one, member)
+        callback.set_model(ModelView(model, optimizer=only, trainable_variables=variables))
+        try:
+            yield member
+        finally:
+            callback.set_model(model)
+
+
+def _all_adapted(callbacks: Any) -> Any:
+    if isinstance(callbacks, list | tuple):
+        return list(map(_all_adapted, callbacks))
+    return adapted(callbacks)
+
+
+class _ForEachOptimizer(Forwarder):
+    """Runs a stock hook once for each optimizer, each time from the same state."""
+
+    def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        if not self._acts_on_optimizer(hook):
+            super().forward(hook, *args, **kwargs)
+            return
+        callback, names = self.callback, _keras.state_attributes(self.callback).values()
+        before = {name: getattr(callback, name) for name in names}
+        kept = None
+        with contextlib.closing(each_optimizer(callback)) as members:
+            for member in members:
+                vars(callback).update(before)
+                rate = member and float(keras.ops.convert_to_numpy(member.learning_rate))
+                self._run(hook, member, *args, **kwargs)
+                # A plateau ends if any rate was reduced, though another is at its minimum.
+                if member and rate != float(keras.ops.convert_to_numpy(member.learning_rate)):
+                    kept = {name: getattr(callback, name) for name in names}
+        vars(callback).update(kept or {})
+
+    def _run(self, hook: str, member: keras.Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        super().forward(hook, *args, **kwargs)
+        logs = kwargs.get("logs", args[-1] if args else None)
+        if member and hook == "on_epoch_end" and "learning_rate" in (logs or {}):
+            logs[f"learning_rate_{member.name}"] = logs.pop("learning_rate")
+
+    def _acts_on_optimizer(self, hook: str) -> bool:
+        """A subclass's own hook is not run twice. It sees the model as it is."""
+        stock = next(kind for kind in _ACT_ON_ONE if isinstance(self.callback, kind))
+        return getattr(getattr(self.callback, hook), "__func__", None) is vars(stock).get(hook, 0)
+
+
+class _WithEveryRate(Forwarder):
+    """Has TensorBoard write the rate of each optimizer."""
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        def collect(logs: dict[str, Any]) -> dict[str, Any]:
+            return logs | learning_rates(self.model.optimizer)
+
+        has_group = isinstance(self.model.optimizer, OptimizerGroup)
+        with attributes_set(self.callback, **{_keras.BOARD_RATES: collect} if has_group else {}):
+            self.forward("on_epoch_end", epoch, logs)

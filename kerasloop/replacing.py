@@ -1,0 +1,105 @@
+"""Making a model's `fit` run this loop, for tools that call `fit`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasloop.arguments import Arguments
+from kerasloop.checks import listed
+from kerasloop.mixing import ModelT, mix_in
+from kerasloop.model import CustomFitModel
+from kerasloop.preprocessing import pipeline_class
+from kerasloop.tracebacks import filter_traceback
+
+_DATA = ("x", "y", "sample_weight")
+
+
+def replace_fit(model: ModelT, **options: Any) -> ModelT:
+    """Makes `model.fit` run the loop of `fit_custom`, and take its arguments.
+
+    A `fit` that the model's class overrides still runs, and its `super().fit` is this loop. The
+    change survives `compile`, `pickle` and `copy.deepcopy`. It is not saved in a `.keras` file.
+
+    Example:
+
+    ```python
+    model = kerasloop.replace_fit(model, max_time=600)
+    model.fit(x, y, validation_data={"clean": clean, "noisy": noisy})
+    ```
+
+    Args:
+        model: A `keras.Model`, compiled or not. It is changed in place, as by `mix_in`.
+        **options: Arguments of `fit_custom`, other than the data, for every call of `fit`. They
+            replace any earlier options. A call's own argument wins, but `callbacks` add up.
+
+    Returns:
+        The same model.
+    """
+    _check(options)
+    mixed: Any = mix_in(model)
+    if mixed._kerasloop.fit_options is None:
+        model_class: type = type(mixed)
+        object.__setattr__(mixed, "__class__", _replaced_class(model_class))
+    mixed._kerasloop.fit_options = options
+    return model
+
+
+def _check(options: dict[str, Any]) -> None:
+    names = [field.name for field in dataclasses.fields(Arguments)]
+    offered = [name for name in names if name not in _DATA]
+    if unknown := [name for name in options if name not in offered]:
+        raise TypeError(
+            f"`replace_fit` has no option {listed(unknown)}. It takes "
+            f"{listed(offered, most=len(offered))}."
+        )
+    parameters = inspect.signature(CustomFitModel.fit_custom).parameters
+    Arguments(**{name: parameters[name].default for name in names} | options)
+
+
+@functools.cache
+def _replaced_class(mixed: Any) -> type:
+    # KerasHub's `fit` is replaced too. It would refuse generators and named sets, and the loop
+    # does its preprocessing.
+    owners = filter(None, (pipeline_class(mixed), keras.Model))
+    # Each of these lands just above its base in the method order, and so below the user's `fit`.
+    stand_ins = [
+        type("ReplacedFit", (owner,), {"__module__": __name__, "fit": _fit_in_place_of(owner)})
+        for owner in owners
+    ]
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        load, arguments = mixed.__reduce__(self)
+        if getattr(load, "__self__", None) is type(self):  # Pickle could not find this class.
+            load = getattr(mixed, load.__name__)
+        return _unpickle, (load, arguments, self._kerasloop.fit_options)
+
+    members = {"__module__": __name__, "__doc__": mixed.__doc__, "__reduce__": reduce}
+    if "__class__" not in vars(mixed):
+        members["__class__"] = property(lambda _: mixed)  # Keras saves the class that this names.
+    return type(mixed.__name__, (mixed, *stand_ins), members)
+
+
+def _fit_in_place_of(owner: Any) -> Callable[..., Any]:
+    # KerasHub orders its arguments otherwise.
+    source = CustomFitModel.fit_custom if owner is keras.Model else owner.fit
+
+    @filter_traceback
+    def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Trains with `fit_custom`, and the options that `replace_fit` received."""
+        _, *positional = inspect.signature(source).bind_partial(self, *args).arguments.items()
+        given, options = dict(**dict(positional), **kwargs), self._kerasloop.fit_options or {}
+        # An overriding `fit` passes on None for what it was not given.
+        arguments = given | {k: v for k, v in options.items() if given.get(k) is None}
+        if "callbacks" in options:
+            arguments["callbacks"] = [given.get("callbacks"), options["callbacks"]]
+        return self.fit_custom(**arguments)
+
+    return fit
+
+
+def _unpickle(load: Callable[..., Any], arguments: tuple[Any, ...], options: Any) -> Any:
+    return replace_fit(load(*arguments), **options)
