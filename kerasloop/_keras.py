@@ -80,7 +80,7 @@ supports_xla = _Private("keras.src.trainers.trainer:model_supports_jit")
 
 _CallSpec = _Private("keras.src.layers.layer:CallSpec")
 _LossWrapper = _Private("keras.src.losses.losses:LossFunctionWrapper")
-_NpzStore = _Private("keras.src.saving.saving_lib:NpzIOStore")
+_WeightsStore = _Private("keras.src.saving.saving_lib:H5IOStore")
 _save_state = _Private("keras.src.saving.saving_lib:_save_state")
 _Private("keras:Model._get_metrics_result_or_logs")
 _Private("keras:Model._symbolic_build")
@@ -136,7 +136,7 @@ def reached_by_saving(model: keras.Model) -> set[int]:
     """Returns the ids of the layers and optimizers that `save_weights` comes to."""
     reached: set[int] = set()
     # Keras 3.11 insists on a store of its own kind. It writes nothing to one that is false.
-    nowhere = type("Nowhere", (_NpzStore.target,), {"__bool__": lambda _: False})
+    nowhere = type("Nowhere", (_WeightsStore.target,), {"__bool__": lambda _: False})
     _save_state(model, object.__new__(nowhere), None, "", reached)
     return reached
 
@@ -228,7 +228,10 @@ def metric_direction(metric: keras.Metric) -> str | None:
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return list(attribute(optimizer, "_trainable_variables"))
+    """In Keras 3.11, a loss scaler leaves them to the optimizer inside it."""
+    variables = list(attribute(optimizer, "_trainable_variables"))
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return variables if variables or inner is None else trained_variables(inner)
 
 
 # Keras's global seed generator, which it makes at first use, one for each thread
@@ -423,6 +426,11 @@ def xla_context() -> Iterator[None]:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without checking the arguments, which costs more than a step."""
     return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
+
+
+def edit_op_error(error: BaseException, edit: Callable[[str], str]) -> None:
+    if isinstance(error, tf.errors.OpError):
+        error._message = edit(error.message)  # type: ignore[attr-defined]
 
 
 def variable_name(handle: tf.Tensor) -> str:

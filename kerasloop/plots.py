@@ -1,5 +1,6 @@
 """A picture of a training history."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,16 @@ def plot_history(
         texts = [_literal(str(line.get_label())) for line in axes.lines]
         crowded = len(texts) > 5
         axes.legend(axes.lines, texts, fontsize="x-small" if crowded else None, ncols=1 + crowded)
+    if "inline" in pyplot.get_backend():
+        vars(figure)["_repr_mimebundle_"] = functools.partial(_close, figure)
     return figure
+
+
+def _close(figure: "Figure", **_: Any) -> None:
+    """A notebook shows a cell's value, and then each open figure. This one should appear once."""
+    from matplotlib import pyplot
+
+    pyplot.close(figure)
 
 
 def _panels(history: keras.callbacks.History) -> dict[str, dict[str, str]]:

@@ -43,7 +43,8 @@ def replace_fit(model: ModelT, **options: Any) -> ModelT:
     mixed: Any = mix_in(model)
     if mixed._kerasloop.fit_options is None:
         model_class: type = type(mixed)
-        object.__setattr__(mixed, "__class__", _replaced_class(model_class))
+        # Past the property of that name, which a mixed class has.
+        vars(object)["__class__"].__set__(mixed, _replaced_class(model_class))
     mixed._kerasloop.fit_options = options
     return model
 

@@ -1,6 +1,8 @@
 """Tracebacks that show the user's frames alone, as those of Keras do."""
 
 import functools
+import os
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -8,10 +10,14 @@ from typing import ParamSpec, TypeVar
 
 import keras
 
+from kerasloop import _keras
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _HIDDEN = ("kerasloop", "keras", "tensorflow")
+# The message of a failed operation lists the frames that traced it.
+_LISTED_FRAME = re.compile(rf'  File "{re.escape(os.path.dirname(__file__) + os.sep)}.*\n\n?')
 
 
 def filter_traceback(function: Callable[P, T]) -> Callable[P, T]:
@@ -35,6 +41,7 @@ def _filter_chain(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         error.__traceback__ = _users_frames(error.__traceback__)
+        _keras.edit_op_error(error, functools.partial(_LISTED_FRAME.sub, ""))
         error = error.__cause__ or error.__context__
 
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import time
@@ -12,10 +13,13 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
+from packaging.version import Version
 
 import kerasloop
+from kerasloop import _keras
 from kerasloop.checkpoint.store import Store
 
 gc.freeze()  # Tracing makes much garbage, and each collection would walk all of TensorFlow.
@@ -24,6 +28,19 @@ gc.set_threshold(200_000)
 ROOT = pathlib.Path(__file__).parent.parent
 ENGINES = ["eager", "graph", "xla"]
 EAGER = {"verbose": 0, "engine": "eager"}  # For tests of the loop, which need no trace.
+
+
+def keras_is_before(version):
+    return Version(keras.__version__) < Version(version)
+
+
+def needs_keras(version):
+    return pytest.mark.skipif(keras_is_before(version), reason=f"needs Keras {version}")
+
+
+def seed_everything(seed=0):
+    keras.utils.set_random_seed(seed)
+    _keras.swap_global_seed_generator(None)  # Keras 3.11 leaves it as it was.
 
 
 def regression(rows=24, seed=0):
@@ -212,6 +229,10 @@ def user_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def child_environment(**variables):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import os
 from random import Random
@@ -11,10 +12,12 @@ import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
+from helpers import keras_is_before
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from keras import layers, metrics, ops
-from packaging.version import Version
+
+import kerasloop
 
 # For a long search: KERASLOOP_EXAMPLES=250 pytest -n 2 tests/test_generated.py
 EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 2))
@@ -28,6 +31,7 @@ OPTIMIZERS = sorted(
     for name, kind in vars(keras.optimizers).items()
     if isinstance(kind, type) and issubclass(kind, keras.Optimizer)
     if name not in ("Optimizer", "LossScaleOptimizer")
+    if not (name == "Muon" and keras_is_before("3.13"))  # It fails in `fit` too.
 )
 CLASSES, TOKENS, BIG_ID, EPOCHS = 3, 6, 20_000_001, 2
 
@@ -59,6 +63,7 @@ class Script:
     engine: str = "graph"
     block: int | None = None
     stride: int = 1
+    replaces_fit: bool = False
 
 
 def drawn(make, number):
@@ -102,6 +107,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         engine=one_of(*["auto", "graph"] * 3, "xla", "eager"),
         block=rarely(1, 2, 7, share=0.4),
         stride=rarely(3) or 1,
+        replaces_fit=bool(rarely(True)),
     )
     return dataclasses.replace(script, **what_fit_needs(script))
 
@@ -126,7 +132,7 @@ def what_fit_needs(script):
     if script.lookup == "strings" and script.source not in ("arrays", "dataset"):
         changes["lookup"] = "integers"
     # `fit` fails on a record where it traces its iterator: with a stride, or before Keras 3.16.
-    if script.container == "dataclass" and Version(keras.__version__) < Version("3.16"):
+    if script.container == "dataclass" and keras_is_before("3.16"):
         changes["container"] = "nested"
     elif script.container == "dataclass":
         changes |= {"source": "dataset", "stride": 1}
@@ -394,6 +400,10 @@ class Subclass(keras.Model):
         super().__init__()
         self.made = made
 
+    @property
+    def trunk(self):
+        return self.made["body"]
+
     def call(self, x, training=False):
         return forward(self.made, x, self.compute_dtype, training=training)
 
@@ -476,11 +486,19 @@ def optimizer_of(script):
         return keras.optimizers.LossScaleOptimizer(optimizer, start, dynamic_growth_steps=2)
 
     if script.optimizer == "dict":
-        return {"body": scaled(one("Adam")), "default": scaled(one("SGD"))}
+        key = "body" if script.style == "functional" else "trunk"
+        return {key: scaled(one("Adam")), "default": scaled(one("SGD"))}
     if script.optimizer == "MultiOptimizer":
         choice = keras.optimizers.OptimizerMap(one("SGD"), {".*body.*": one("Adam")})
         return scaled(keras.optimizers.MultiOptimizer(choice))
     return scaled(one(script.optimizer))
+
+
+def loop_of(script, model, **options):
+    """Returns the model's way into the loop, with these options."""
+    if script.replaces_fit:
+        return kerasloop.replace_fit(model, **options).fit
+    return functools.partial(model.fit_custom, **options)
 
 
 def compile_as(script, model, **options):

@@ -35,6 +35,7 @@ def own_schedule_free():
     return OwnStep(keras.layers.Dense(1), keras.optimizers.ScheduleFreeAdamW(0.1))
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "ScheduleFreeAdamW"), reason="needs it in Keras")
 @pytest.mark.parametrize("engine", ["graph", "xla"])
 @pytest.mark.parametrize("make", [compiled_schedule_free, own_schedule_free])
 def test_an_optimizer_that_starts_from_a_copy_of_the_weights(make, engine):

@@ -23,6 +23,7 @@ from helpers import (
     assert_close,
     constant_model,
     counting,
+    needs_keras,
     regression,
     run_python,
     targets,
@@ -392,6 +393,7 @@ def train_with_orbax(folder):
     print(saved_steps(folder))
 
 
+@needs_keras("3.14")
 def test_orbax_checkpoint(tmp_path):
     pytest.importorskip("orbax.checkpoint")
     # In a process of its own, since Orbax leaves threads behind.
@@ -424,3 +426,35 @@ def test_optuna_prunes_on_a_named_set():
     study.optimize(objective, n_trials=1)
     assert study.trials[0].state is optuna.trial.TrialState.PRUNED
     assert study.trials[0].intermediate_values == {0: 1, 1: 1, 2: 9}
+
+
+@pytest.mark.parametrize("method", ["fit", "fit_custom"])
+def test_stock_callbacks_reach_each_of_two_optimizers_in_every_keras(tmp_path, method):
+    optimizers = {"body": keras.optimizers.SGD(2**-4), "head": keras.optimizers.SGD(2**-10)}
+    callbacks = [
+        stock.LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch == 0 else rate),
+        stock.ReduceLROnPlateau("loss", 0.25, patience=2, min_delta=99, min_lr=2**-11),
+        stock.TensorBoard(tmp_path, write_graph=False),
+    ]
+    model = two_layers(optimizer=optimizers, run_eagerly=True)
+    logs = getattr(model, method)(X, Y, 24, 6, 0, callbacks).history
+    assert np.log2(logs["learning_rate_body"]).tolist() == [-5, -5, -5, -7, -7, -9]
+    assert (logs["learning_rate_head"], len(logs)) == ([2**-11] * 6, 3)
+    assert scalars(tmp_path / "train")["epoch_learning_rate_body"][5] == 2**-9
+
+
+@pytest.mark.parametrize("method", ["fit", "fit_custom"])
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_averages_of_two_optimizers_are_swapped_as_those_of_one(method, on_epoch):
+    def averaging():
+        return keras.optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5)
+
+    results = []
+    for optimizer in (averaging(), {"head": averaging(), "body": averaging()}):
+        model = two_layers(optimizer=optimizer, run_eagerly=True)
+        options = {"callbacks": [stock.SwapEMAWeights(on_epoch)], "verbose": 0, "shuffle": False}
+        history = getattr(model, method)(X, Y, 8, 2, validation_data=(X, Y), **options)
+        results.append([history, values(model.weights)])
+        model.train_on_batch(X, Y)
+        results[-1].append(model.evaluate(X, Y, verbose=0, callbacks=[stock.SwapEMAWeights()]))
+    assert_close(*results)

@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import EAGER, Kill, assert_close, raising, regression, two_layers, user_warnings
+from helpers import (
+    EAGER,
+    Kill,
+    assert_close,
+    needs_keras,
+    raising,
+    regression,
+    two_layers,
+    user_warnings,
+)
 from keras import metrics
 from keras.optimizers import SGD, Adam
 
@@ -40,7 +49,11 @@ def mapped(rate):
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(SGD(rate)))
 
 
-@pytest.mark.parametrize("make", [scaled, mapped, lambda rate: {"body": "adam", "head": SGD(rate)}])
+def grouped(rate):
+    return {"body": "adam", "head": SGD(rate)}
+
+
+@pytest.mark.parametrize("make", [scaled, grouped, pytest.param(mapped, marks=needs_keras("3.15"))])
 def test_the_rate_of_an_inner_optimizer_is_taken_and_the_call_says_so(tmp_path, capsys, make):
     kernels = []
     for epochs, rate in [(1, 0.1), (2, 0.0)]:

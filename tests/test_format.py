@@ -13,7 +13,17 @@ import pandas as pd
 import pytest
 import runs
 import tensorflow as tf
-from helpers import EAGER, ROOT, Calls, Tape, assert_close, counting, saves, user_warnings
+from helpers import (
+    EAGER,
+    ROOT,
+    Calls,
+    Tape,
+    assert_close,
+    counting,
+    needs_keras,
+    saves,
+    user_warnings,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
@@ -192,6 +202,7 @@ def test_the_checkpoint_of_another_backend_is_refused_by_name(tmp_path):
         Tape().fit_custom(counting(1), checkpoint=tmp_path, **EAGER)
 
 
+@needs_keras("3.13")  # To read the best model, which a later Keras saved.
 @pytest.mark.parametrize(("version", "was_killed_after_a_row"), [(1, False), (1, True), (2, False)])
 def test_the_checkpoint_of_each_format_resumes(tmp_path, version, was_killed_after_a_row):
     """Made by `runs.everything(folder, extra=[Interrupter(8)])`. Never make them again."""

@@ -20,6 +20,7 @@ from scripts import (
     build,
     compile_as,
     drawn,
+    loop_of,
     model_of,
     script_from,
     what_fit_needs,
@@ -181,12 +182,12 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
     try:
         for change in ["nothing", between_calls][: 1 + bool(between_calls)]:
             getattr(run, change)()
-            history = getattr(model, run.method)(
+            train = model.fit if run.method == "fit" else loop_of(script, model, **loop)
+            history = train(
                 **arguments_of(script, run.batch_size),
                 callbacks=callbacks,
                 shuffle=False,
                 verbose=0,
-                **loop,
             )
             found["histories"].append(history)
     except tf.errors.InvalidArgumentError:
@@ -348,10 +349,9 @@ def compare_with_unbroken(script, stop, clock):
         made["odometer"].on_save = on_save
         spoiler = keras.callbacks.LambdaCallback(on_train_batch_begin=diverge)
         with contextlib.redirect_stdout(io.StringIO()) as output, user_warnings() as warned:
-            history = model.fit_custom(
+            history = loop_of(script, model, checkpoint=checkpoint)(
                 **resumable_arguments(script, stop, before_read),
                 callbacks=[spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence"),
-                checkpoint=checkpoint,
                 engine=script.engine,
                 max_block_steps=script.block,
                 verbose=2,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from adversarial import Gan, small
-from helpers import assert_close, regression, two_layers, values
+from helpers import EAGER, assert_close, regression, two_layers, values
 from keras import layers
 
 import kerasloop
@@ -123,3 +123,34 @@ def test_a_frozen_group_is_skipped_until_it_is_unfrozen_and_compiled_again():
     model.fit_custom(X, Y, verbose=0)
     assert not np.array_equal(body.kernel, start[0])
     assert [int(optimizer.iterations) for optimizer in optimizers.values()] == [1, 2]
+
+
+class WithProperties(kerasloop.CustomFitModel, keras.Model):
+    def __init__(self):
+        super().__init__()
+        self._first, self.last = layers.Dense(2), layers.Dense(1, name="head")
+
+    def call(self, x):
+        return self.last(self._first(x))
+
+    trunk = head = property(lambda self: self._first)
+    broken = property(lambda self: 1 / 0)
+
+
+@pytest.mark.parametrize(("key", "moved"), [("trunk", [0, 1]), ("head", [2, 3])])
+def test_a_key_may_name_a_property_unless_a_layer_has_that_name(key, moved):
+    model = WithProperties()
+    model(X)
+    before = values(model.weights)
+    model.compile({key: "sgd", "default": keras.optimizers.SGD(0.0)}, "mse")
+    model.fit_custom(X, Y, **EAGER)
+    pairs = enumerate(zip(before, values(model.weights), strict=True))
+    assert [index for index, pair in pairs if not np.array_equal(*pair)] == moved
+
+
+@pytest.mark.parametrize("key", ["broken", "layers"])
+def test_only_the_users_properties_with_weights_are_on_offer(key):
+    model = WithProperties()
+    model(X)
+    with pytest.raises(ValueError, match=r"matches no layer.*on offer: 'head', 'trunk', 'dense"):
+        model.compile({key: "sgd", "default": "sgd"}, "mse")

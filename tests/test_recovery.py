@@ -17,6 +17,7 @@ from helpers import (
     Tape,
     constant_model,
     counting,
+    needs_keras,
     numbered,
     raising,
     regression,
@@ -54,12 +55,12 @@ def test_a_diverged_run_is_not_saved_and_goes_on_once_it_is_mended(tmp_path, gua
 
 
 @pytest.mark.parametrize("engine", ["eager", "graph"])
-@pytest.mark.parametrize("raises", [False, True])
+@pytest.mark.parametrize("raises", [False, pytest.param(True, marks=needs_keras("3.13"))])
 def test_a_run_that_ends_on_a_bad_loss_with_finite_weights_is_not_finished(
     tmp_path, engine, raises
 ):
     def train(bad):
-        model, guard = Tape(), stock.TerminateOnNaN(raise_error=raises)
+        model, guard = Tape(), stock.TerminateOnNaN(**{"raise_error": True} if raises else {})
         batches = (numbered(bad if index == 4 else index) for index in range(9))
         options = {"callbacks": [guard], "checkpoint": tmp_path, "engine": engine, "verbose": 0}
         model.fit_custom(batches, steps_per_epoch=3, epochs=3, **options)
@@ -269,6 +270,7 @@ def resume_with_orbax(root):
     print(train())
 
 
+@needs_keras("3.14")
 def test_orbax_goes_on_after_a_crash(tmp_path):
     pytest.importorskip("orbax.checkpoint")
     # In a process of its own, since Orbax leaves threads behind.

@@ -6,7 +6,18 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import EAGER, Kill, Tape, after_step, counting, numbered, raising, user_warnings
+from helpers import (
+    EAGER,
+    Kill,
+    Tape,
+    after_step,
+    counting,
+    numbered,
+    raising,
+    regression,
+    two_layers,
+    user_warnings,
+)
 
 from kerasloop import Checkpoint
 
@@ -302,6 +313,36 @@ def test_the_sources_of_other_libraries_resume_exactly(tmp_path, make, stops):
     resumed, warned = after_kills(tmp_path, make, stops)
     assert (resumed[1]["steps"], warned) == ([8, 16, 24, 32], [])
     assert resumed == after_kills(None, make, [])[0]
+
+
+def test_the_passes_after_a_resumed_one_of_hugging_face_are_whole(tmp_path):
+    def train(checkpoint, *callbacks):
+        model, options = Tape(), {"checkpoint": checkpoint, "callbacks": callbacks, **EAGER}
+        history = model.fit_custom(hugging_face(shuffles=False), epochs=3, **options)
+        return model.trained(), history.history
+
+    with pytest.raises(Kill):
+        train(Checkpoint(tmp_path, 5), raising(Kill, 6))
+    resumed = train(tmp_path)
+    assert (resumed[1]["steps"], resumed) == ([8, 16, 24], train(None))
+
+
+def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
+    torch = pytest.importorskip("torch")
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def train(epochs, checkpoint):
+        model, rows = (
+            two_layers(),
+            torch.utils.data.TensorDataset(*map(torch.tensor, regression(32))),
+        )
+        torch.manual_seed(0)
+        x, held = (loaders.StatefulDataLoader(rows, 4, shuffle=True) for _ in range(2))
+        options = {"validation_data": held, "validation_steps": 3, "checkpoint": checkpoint}
+        return model.fit_custom(x, epochs=epochs, **options, **EAGER).history
+
+    train(2, tmp_path)
+    assert train(4, tmp_path) == train(4, None)
 
 
 def test_a_shuffle_buffer_that_hugging_face_does_not_save_gets_a_warning_and_a_cure(tmp_path):

@@ -469,12 +469,16 @@ class Hidden(keras.layers.Layer):
         return self._layers[1](self._layers[0](x))
 
 
-@pytest.mark.parametrize("engine", ["eager", "graph"])
-def test_layers_that_keras_does_not_save_come_back_with_what_they_derive(tmp_path, engine):
+@pytest.mark.parametrize(("engine", "was_traced"), [("eager", 0), ("graph", 0), ("graph", 1)])
+def test_layers_that_keras_does_not_save_come_back_with_what_they_derive(
+    tmp_path, engine, was_traced
+):
     def train(epochs, folder, adapts=True):
         keras.utils.set_random_seed(0)
         model = mix_in(keras.Sequential([keras.Input((3,)), Hidden(adapts)]))
         model.compile("adam", "mse")
+        if was_traced and not adapts:  # That trace holds the statistics from before the resume.
+            model.fit_custom(X, Y, 10, 1, 0, engine=engine)
         history = model.fit_custom(X, Y, 10, epochs, 0, checkpoint=folder, engine=engine)
         return runs.outcome(model, history)
 

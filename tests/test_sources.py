@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
-from helpers import Tape, assert_close, batches_of, two_layers, values
+from helpers import Tape, assert_close, batches_of, needs_keras, two_layers, values
 from keras import layers
 
 import kerasloop
@@ -178,6 +178,7 @@ def test_string_inputs():
     beside_fit(make, tf.constant(texts), Y[:5], [*streams, pipeline])
 
 
+@needs_keras("3.12")  # For `fit` to take it.
 def test_dicts_and_an_optional_input_that_is_none():
     class Optional(layers.Layer):
         def call(self, x, extra=None):

@@ -13,6 +13,7 @@ from helpers import (
     constant_model,
     counting,
     regression,
+    seed_everything,
     targets,
     two_layers,
     user_warnings,
@@ -176,7 +177,7 @@ def test_adding_a_set_or_an_evaluating_callback_changes_nothing_in_training():
 
     results = []
     for sets in ({"a": (X, Y)}, {"b": lambda: drawing(2), "a": (X, Y)}):
-        keras.utils.set_random_seed(0)
+        seed_everything()
         model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), Noisy(), layers.Dense(1)]))
         model.compile(keras.optimizers.SGD(use_ema=True), "mse", metrics=["mae"], jit_compile=False)
         callbacks = [keras.callbacks.SwapEMAWeights(), *[after_step(evaluate)] * ("b" in sets)]

@@ -88,8 +88,8 @@ class _ForEachOptimizer(Forwarder):
 
     def _run(self, hook: str, member: keras.Optimizer | None, *args: Any, **kwargs: Any) -> None:
         super().forward(hook, *args, **kwargs)
-        logs = kwargs.get("logs", args[-1] if args else None)
-        if member and hook == "on_epoch_end" and "learning_rate" in (logs or {}):
+        logs = kwargs.get("logs", args[-1] if args else None) or {}
+        if member and hook == "on_epoch_end" and "learning_rate" in logs:
             logs[f"learning_rate_{member.name}"] = logs.pop("learning_rate")
 
     def _acts_on_optimizer(self, hook: str) -> bool:

@@ -67,8 +67,11 @@ class Board(Managed):
             self.forward("on_train_batch_begin", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self._skips:
+        if self.inner.update_freq == "epoch":
             self.forward("on_train_batch_end", batch, logs)
+        elif not self._skips:
+            with self.inner.summary.record_if(not self._is_off):  # Keras 3.11 writes every step.
+                self.forward("on_train_batch_end", batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # Otherwise an epoch that ends off the step interval is not written.

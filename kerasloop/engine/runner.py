@@ -54,6 +54,7 @@ class Job:
     log_names: list[str]
     program: Program | None = None
     engine: str = "eager"
+    exact_layout: Layout | None = None  # If the program was traced for looser shapes.
 
 
 class Runner:
@@ -117,9 +118,22 @@ class Runner:
         if engine == "xla":
             call = _or_on_graph(call, program, span)
         steps = span.stop - span.start if program.loops or engine == "xla" else 1
-        return Job(call, steps, program.log_names, program, engine)
+        exact_layout = None if signature == layout else layout
+        return Job(call, steps, program.log_names, program, engine, exact_layout)
 
     def run(self, job: Job, meanwhile: Callable[[], None] | None = None) -> Outcome:
+        """Runs the steps, and `meanwhile` beside them."""
+        try:
+            return self._run_beside(job, meanwhile)
+        except tf.errors.InvalidArgumentError:
+            try:
+                if job.exact_layout:  # Given the sizes, Keras says which one is wrong.
+                    self._trace(job.exact_layout, for_xla=False)
+            except ValueError as clearer:
+                raise clearer from None
+            raise
+
+    def _run_beside(self, job: Job, meanwhile: Callable[[], None] | None) -> Outcome:
         """The steps go to another thread, so that the user's source stays on this one."""
         worth_it = job.steps * self.step_seconds > _WORTH_A_THREAD_SECONDS
         if meanwhile is None or not worth_it or self.engine == "eager":
