@@ -33,9 +33,11 @@ def measure(makers: dict[str, Callable[[], keras.callbacks.Callback]]) -> None:
 
     def train(*make: Callable[[], keras.callbacks.Callback]) -> None:
         model.fit_custom(x, y, epochs=EPOCHS, verbose=0, callbacks=[one() for one in make])
-        mlflow.flush_async_logging()  # So that its thread slows no other side.
 
-    calls = {"none": train} | {name: functools.partial(train, one) for name, one in makers.items()}
+    calls = {"none": train}
+    for name, one in makers.items():
+        calls[name] = functools.partial(train, one)
+        calls[f"after {name}"] = mlflow.flush_async_logging  # Or its thread would slow the next.
     seconds = in_turns(calls, ROUNDS)
     table("callback", "time, against none")
     for name in makers:

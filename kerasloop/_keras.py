@@ -430,7 +430,7 @@ def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
 
 def edit_op_error(error: BaseException, edit: Callable[[str], str]) -> None:
     if isinstance(error, tf.errors.OpError):
-        error._message = edit(error.message)  # type: ignore[attr-defined]
+        error._message = edit(error.message)
 
 
 def variable_name(handle: tf.Tensor) -> str:

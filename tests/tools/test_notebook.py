@@ -20,7 +20,7 @@ kerasloop.mix_in(model).compile("sgd", "mse")
     "not last": "kerasloop.plot_history(history)\nprint('done')",
     "fit": "model.fit(x[:, :2], x[:, :1], verbose=0)",
     "fit_custom": "model.fit_custom(x[:, :2], x[:, :1], verbose=0)",
-    "unfiltered": "keras.config.disable_traceback_filtering()\nmodel.fit_custom(x[:, :2], x[:, :1])",
+    "unfiltered": "keras.config.disable_traceback_filtering()\nmodel.fit_custom(x[:, :2], x)",
 }
 
 
