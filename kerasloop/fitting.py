@@ -27,7 +27,7 @@ from kerasloop.engine.shared_feed import SharedFeed
 from kerasloop.loop import Loop
 from kerasloop.overrides import attributes_set
 from kerasloop.position import Progress, TimeLimit
-from kerasloop.preprocessing import Preprocessing, pipeline_class
+from kerasloop.preprocessing import Preprocessing, is_task
 from kerasloop.progress import Display
 from kerasloop.resuming import resume
 from kerasloop.signals import Signals
@@ -145,7 +145,7 @@ class _Assembly:
     @functools.cached_property
     def _preprocessing(self) -> Preprocessing | None:
         """All sources share one, and so its trace."""
-        if pipeline_class(type(self.model)) is None:
+        if not is_task(self.model):
             return None
         return Preprocessing(self.model, self.arguments.checkpoint is not None)
 

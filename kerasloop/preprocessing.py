@@ -24,6 +24,10 @@ def pipeline_class(model_class: type) -> type | None:
     return None
 
 
+def is_task(model: keras.Model) -> bool:
+    return pipeline_class(type(model)) is not None
+
+
 class Preprocessing:
     """Applies a task's `preprocess_samples` to batches, traced and on the CPU, as its `fit` does.
 

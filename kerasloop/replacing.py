@@ -79,19 +79,19 @@ def _replaced_class(mixed: Any) -> type:
         return _unpickle, (load, arguments, self._kerasloop.fit_options)
 
     members = {"__module__": __name__, "__doc__": mixed.__doc__, "__reduce__": reduce}
-    if "__class__" not in vars(mixed):
+    if not any("__class__" in vars(cls) for cls in mixed.__mro__[:-1]):
         members["__class__"] = property(lambda _: mixed)  # Keras saves the class that this names.
     return type(mixed.__name__, (mixed, *stand_ins), members)
 
 
 def _fit_in_place_of(owner: Any) -> Callable[..., Any]:
     # KerasHub orders its arguments otherwise.
-    source = CustomFitModel.fit_custom if owner is keras.Model else owner.fit
+    signature = inspect.signature(CustomFitModel.fit_custom if owner is keras.Model else owner.fit)
 
     @filter_traceback
     def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Trains with `fit_custom`, and the options that `replace_fit` received."""
-        _, *positional = inspect.signature(source).bind_partial(self, *args).arguments.items()
+        _, *positional = signature.bind_partial(self, *args).arguments.items()
         given, options = dict(**dict(positional), **kwargs), self._kerasloop.fit_options or {}
         # An overriding `fit` passes on None for what it was not given.
         arguments = given | {k: v for k, v in options.items() if given.get(k) is None}
@@ -99,6 +99,7 @@ def _fit_in_place_of(owner: Any) -> Callable[..., Any]:
             arguments["callbacks"] = [given.get("callbacks"), options["callbacks"]]
         return self.fit_custom(**arguments)
 
+    vars(fit)["__signature__"] = signature  # Wrappers choose what to pass by it.
     return fit
 
 

@@ -14,6 +14,7 @@ from kerasloop.data.opening import is_stream, open_stream
 from kerasloop.data.source import Source
 from kerasloop.data.streams import Expectations
 from kerasloop.overrides import is_users, users_class_defines
+from kerasloop.preprocessing import is_task
 
 _TRAINING = "the training data"
 
@@ -37,7 +38,7 @@ def open_sources(
                 "must say when to stop. Received none of them."
             )
     else:
-        table = _table(_TRAINING, "x", (x, y, weights))
+        table = _table(model, _TRAINING, "x", (x, y, weights))
         rows = table.rows[: _split_row(table, arguments) if arguments.splits else None]
         size, steps = arguments.batch_size, arguments.steps_per_epoch
         training = ArraySource(_TRAINING, table, rows, size, steps, arguments.shuffle)
@@ -72,7 +73,7 @@ def _validation_source(model: keras.Model, one: SetArguments) -> Source:
         )
     parts = keras.utils.unpack_x_y_sample_weight(data)
     if not is_stream(parts[0]):
-        table = _table(name, "validation_data", parts)
+        table = _table(model, name, "validation_data", parts)
         table.may_be_batches |= is_list and isinstance(data[0], tuple)
         return _validation_arrays(one, table, table.rows)
     source = _stream(model, name, parts, "test_step")
@@ -84,12 +85,12 @@ def _validation_source(model: keras.Model, one: SetArguments) -> Source:
     return source if source.restarts or one.steps else KeptSource(source)
 
 
-def _table(name: str, argument: str, parts: tuple[Any, Any, Any]) -> Table:
+def _table(model: keras.Model, name: str, argument: str, parts: tuple[Any, Any, Any]) -> Table:
     x = parts[0]
     if x is None or isinstance(x, str | bytes | int | float):
         expected = "arrays, a dataset, an iterable of batches or a function that returns one"
         raise TypeError(wrong(argument, expected, x))
-    return Table(name, *parts)
+    return Table(name, *parts, flat_series=is_task(model))
 
 
 def _stream(
@@ -103,7 +104,9 @@ def _stream(
                 f"batches bring their own. Received a {type(value).__name__}."
             )
     expectations = Expectations(
-        rows_match=not _has_own_loss(model, step), packs_arrays=not _has_update_loss(model)
+        rows_match=not _has_own_loss(model, step),
+        packs_arrays=not _has_update_loss(model),
+        flat_series=is_task(model),
     )
     return open_stream(name, data, expectations, shuffle)
 

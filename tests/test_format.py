@@ -202,7 +202,7 @@ def test_the_checkpoint_of_another_backend_is_refused_by_name(tmp_path):
         Tape().fit_custom(counting(1), checkpoint=tmp_path, **EAGER)
 
 
-@needs_keras("3.13")  # To read the best model, which a later Keras saved.
+@needs_keras("3.15")  # To read the best model, which a later Keras saved.
 @pytest.mark.parametrize(("version", "was_killed_after_a_row"), [(1, False), (1, True), (2, False)])
 def test_the_checkpoint_of_each_format_resumes(tmp_path, version, was_killed_after_a_row):
     """Made by `runs.everything(folder, extra=[Interrupter(8)])`. Never make them again."""

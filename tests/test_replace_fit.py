@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 import subprocess
 import sys
@@ -52,6 +53,7 @@ def test_fit_becomes_the_loop_and_trains_as_before():
     assert_close(model.fit(*arguments), expected.fit(*arguments))
     assert_close(model, expected)
     assert model.history.engine == "graph"
+    assert "validation_data" in inspect.signature(model.fit).parameters
     assert not hasattr(two_layers().fit(X, Y, verbose=0), "engine")  # Other models keep theirs.
 
 

@@ -79,10 +79,10 @@ class _ForEachOptimizer(Forwarder):
         with contextlib.closing(each_optimizer(callback)) as members:
             for member in members:
                 vars(callback).update(before)
-                rate = member and float(keras.ops.convert_to_numpy(member.learning_rate))
+                rates = member and learning_rates(member)
                 self._run(hook, member, *args, **kwargs)
                 # A plateau ends if any rate was reduced, though another is at its minimum.
-                if member and rate != float(keras.ops.convert_to_numpy(member.learning_rate)):
+                if member and rates != learning_rates(member):
                     kept = {name: getattr(callback, name) for name in names}
         vars(callback).update(kept or {})
 

@@ -119,7 +119,10 @@ class MlflowLogger(Managed):
         self.forward("on_epoch_end", epoch, self._complete(logs))
 
     def _complete(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return _for_mlflow(learning_rates(self.inner.model.optimizer) | logs)
+        optimizer = self.inner.model.optimizer
+        # A step may drive other optimizers, and leave that of `compile` idle.
+        is_used = optimizer.built or hasattr(optimizer, "optimizers")
+        return _for_mlflow((learning_rates(optimizer) if is_used else {}) | logs)
 
     def _has_own_batch_hook(self) -> bool:
         return self._overrides(["on_train_batch_end", "on_batch_end"])

@@ -12,6 +12,7 @@ import numpy as np
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block, Layout, content_of
 from kerasloop.data.dtypes import floatx
+from kerasloop.data.frames import flat_if_series
 from kerasloop.data.nesting import flatten
 from kerasloop.data.rows import CompositeRows, by_rows
 from kerasloop.data.source import Position, Source
@@ -26,12 +27,12 @@ _CHECKED_IN_MEMORY, _CHECKED_ELSEWHERE, _CHECKED_PLACES = 1 << 25, 1 << 17, 16
 class Table:
     """Inputs, targets and weights with the same number of rows."""
 
-    def __init__(self, name: str, x: Any, y: Any, sample_weight: Any) -> None:
+    def __init__(self, name: str, x: Any, y: Any, sample_weight: Any, flat_series: bool) -> None:
         self.may_be_batches = isinstance(x, list) and y is None
         leaves: list[Any] = []
         self.skeleton = flatten(_packed(name, x, y, sample_weight), leaves)
         try:
-            leaves = list(map(by_rows, leaves))
+            leaves = list(map(by_rows, map(flat_if_series, leaves) if flat_series else leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {name}: {error}") from error
         sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]

@@ -7,6 +7,11 @@ import numpy as np
 from kerasloop.data.dtypes import common_dtype, from_objects, loses_digits
 
 
+def flat_if_series(value: Any) -> Any:
+    """Returns a series as an array of one axis, as a KerasHub task reads it."""
+    return FrameRows(value)[:][:, 0] if hasattr(value, "iloc") and value.ndim == 1 else value
+
+
 class FrameRows:
     """Converts only the rows that are asked for, and never through Python objects."""
 

@@ -15,6 +15,7 @@ import numpy as np
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data import randomness
 from kerasloop.data.block import Block, Layout, Shape
+from kerasloop.data.frames import flat_if_series
 from kerasloop.data.leaves import as_leaf
 from kerasloop.data.nesting import Skeleton, describe, flatten, is_tuple, leaf_count
 from kerasloop.data.source import Position, Source
@@ -30,6 +31,7 @@ class Expectations:
 
     rows_match: bool  # Targets and weights need a row for each row of the inputs.
     packs_arrays: bool  # A `PyDataset`'s bare array `x` becomes `(x,)`, as in `fit`.
+    flat_series: bool  # A pandas series gets no second axis.
 
 
 class StreamSource(Source):
@@ -200,7 +202,10 @@ class StreamSource(Source):
     def _take_apart(self, batch: Any) -> tuple[Skeleton, list[Any]]:
         leaves: list[Any] = []
         try:
-            return flatten(batch, leaves), list(map(as_leaf, leaves))
+            skeleton = flatten(batch, leaves)
+            if self._expectations.flat_series:
+                leaves = list(map(flat_if_series, leaves))
+            return skeleton, list(map(as_leaf, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 

@@ -33,7 +33,7 @@ def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
     """Returns each current rate, under the key that Keras's callbacks log it with."""
     is_group = hasattr(unwrapped(optimizer), "optimizers")
     return {
-        "learning_rate" + f"_{one.name}" * is_group: float(one.learning_rate.numpy())
+        "learning_rate" + f"_{one.name}" * is_group: float(np.asarray(one.learning_rate))
         for one in members(optimizer)
     }
 

@@ -6,6 +6,7 @@ import string
 import keras
 import keras_hub
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 from helpers import Crash, Kill, assert_close, raising, saved_step, user_warnings, values
@@ -15,7 +16,8 @@ import kerasloop
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(2, size=22)
-IMAGES = RNG.integers(256, size=(22, 6, 6, 3), dtype="uint8")
+# Floats, since KerasHub 0.32 resizes integers in one way for arrays and in another for datasets.
+IMAGES = RNG.integers(256, size=(22, 6, 6, 3), dtype="uint8").astype("float32")
 WORDS = list(string.ascii_lowercase[:8])
 TEXTS = [" ".join(RNG.choice(WORDS, size=RNG.integers(1, 9))).upper() for _ in LABELS]
 IN_ORDER = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -94,6 +96,22 @@ def test_named_sets_and_two_optimizers_on_a_generator(make, x):
     pairs = zip(model.trainable_weights, before, strict=True)
     moved = [weight.path for weight, value in pairs if not np.array_equal(weight, value)]
     assert moved == [w.path for w in model.trainable_weights if not is_in(w, model.backbone)]
+
+
+def test_text_in_any_container_gives_the_same_loss():
+    frame = pd.DataFrame({"text": TEXTS, "label": LABELS}, index=np.arange(22)[::-1] * 2)
+    sets = {
+        "series": (frame["text"], frame["label"]),
+        "string series": (frame["text"].astype("string"), frame["label"].astype("category")),
+        "unicode": (np.array(TEXTS), list(LABELS)),
+        "bytes": (np.array(TEXTS, "S"), LABELS),
+        "tensor": (tf.constant(TEXTS), LABELS),
+        "slices": lambda: [(frame["text"].iloc[:], frame["label"].iloc[:])],
+    }
+    model = mixed(text_task())
+    logs = model.fit_custom(*sets["series"], validation_data=sets, verbose=0).history
+    loss, _ = model.evaluate(TEXTS, LABELS, verbose=0)
+    assert_close([logs[f"val_{name}_loss"] for name in sets], [[loss]] * len(sets))
 
 
 def is_in(weight, layer):
@@ -197,7 +215,7 @@ def test_outputs_of_varying_shape_keep_their_order():
         return compiled(models.ImageClassifier(backbone, 2, preprocessor=cropped))
 
     expected, model = make(), mixed(make())
-    data, options = dataset_of(IMAGES).repeat(3), {"epochs": 2, "verbose": 0}
+    data, options = dataset_of(IMAGES.astype("uint8")).repeat(3), {"epochs": 2, "verbose": 0}
     assert_close(model.fit_custom(data, **options), expected.fit(data, **options), tolerance=1e-4)
 
 

@@ -4,6 +4,7 @@ import collections
 import json
 import logging
 
+import adversarial
 import keras
 import mlflow
 import pytest
@@ -116,8 +117,10 @@ def test_wandb_goes_on_counting_after_a_resume(in_wandb, tmp_path):
 @pytest.fixture(scope="module")
 def tracking(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlflow")
-    mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
-    mlflow.set_experiment(experiment_id=mlflow.create_experiment("tests", folder.as_uri()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/runs.db")
+        patch.setenv("MLFLOW_EXPERIMENT_ID", mlflow.create_experiment("tests", folder.as_uri()))
+        yield
 
 
 @pytest.fixture
@@ -184,6 +187,12 @@ def test_mlflow_by_step_logs_what_it_does_in_fit(in_mlflow, blocks, interval, op
     rates = {step: 0.05 * 0.9**step if optimizer is decaying else 0.01 for step in found["loss"]}
     assert_close(found["learning_rate"], rates)
     assert max(blocks) == longest
+
+
+def test_mlflow_gets_no_rate_of_an_optimizer_that_the_step_does_not_use(in_mlflow):
+    gan, options = adversarial.classic_gan(), {"callbacks": [MlflowCallback()], "verbose": 0}
+    metrics, _ = in_mlflow(lambda: gan.fit_custom(X, **options))
+    assert sorted(metrics) == sorted(gan.history.history)
 
 
 def test_names_that_mlflow_cannot_tell_apart_are_refused(in_mlflow):

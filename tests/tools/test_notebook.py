@@ -62,5 +62,5 @@ def test_a_traceback_is_no_longer_than_that_of_fit(outputs):
         "\n".join(outputs[cell][-1].traceback) for cell in ("fit", "fit_custom", "unfiltered")
     )
     assert "shape" in filtered
-    assert filtered.count("\n") <= fit.count("\n")
+    assert filtered.count("\n") <= fit.count("\n") + 1  # The note that names the batch.
     assert ("runner.py" in filtered, "runner.py" in whole) == (False, True)
