@@ -144,7 +144,7 @@ def augmenting():
 @pytest.mark.parametrize(
     ("make", "x", "stop"),
     [
-        (image_task, IMAGES, (Kill, 11)),
+        (image_task, IMAGES, (Kill, 2, "on_test_begin")),
         (with_lora, TEXTS, (Kill, 11)),
         (augmenting, IMAGES, (Kill, 2, "on_test_begin")),
         (augmenting, IMAGES, (Crash, 11, "on_train_batch_begin")),
