@@ -219,6 +219,26 @@ def test_outputs_of_varying_shape_keep_their_order():
     assert_close(model.fit_custom(data, **options), expected.fit(data, **options), tolerance=1e-4)
 
 
+class RandomSide(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator(0)
+
+    def call(self, images):
+        side = keras.random.randint((), 5, 7, seed=self.seeds)
+        return images[:, :side, :side] / 255
+
+
+def test_random_preprocessing_does_not_depend_on_the_length_of_blocks():
+    def train(**options):
+        keras.utils.set_random_seed(0)
+        backbone = models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
+        model = mixed(compiled(models.ImageClassifier(backbone, 2, preprocessor=RandomSide())))
+        return model.fit_custom(IMAGES[:20], LABELS[:20], **IN_ORDER, **options)
+
+    assert_close(train(), train(max_block_steps=1), tolerance=0)
+
+
 @keras.saving.register_keras_serializable(package="tests")
 class Inverting(models.ImageClassifier):
     def fit(self, x, *args, **kwargs):
