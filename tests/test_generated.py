@@ -286,8 +286,11 @@ def resume_from(random):
     # No state after a NaN is saved, so the stop comes before it.
     script = dataclasses.replace(script, bad_batch=script.bad_batch or 7)
     last = script.bad_batch // 2 + 1 if script.bad else script.batches * RESUMED_EPOCHS
+    step = random.randrange(1, last)
+    if cause == "divergence":  # The hook that causes it is called only once in a stride.
+        step = max(script.stride, step - step % script.stride)
     return script, Stop(
-        step=random.randrange(1, last),
+        step=step,
         cause=cause,
         replay=random.choice(["auto", "auto", "all", "none"]),
         is_slow=random.random() < 0.7,
