@@ -228,8 +228,9 @@ def metric_direction(metric: keras.Metric) -> str | None:
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """In Keras 3.11, a loss scaler leaves them to the optimizer inside it."""
+    """Returns the variables that the optimizer was built for."""
     variables = list(attribute(optimizer, "_trainable_variables"))
+    # In Keras 3.11, a loss scaler leaves them to the optimizer inside it.
     inner = getattr(optimizer, "inner_optimizer", None)
     return variables if variables or inner is None else trained_variables(inner)
 

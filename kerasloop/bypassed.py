@@ -39,9 +39,9 @@ def _overridden_fit(model: keras.Model) -> str | None:
             "`fit_custom` does not run the `fit` that was set on this model. Call "
             "`kerasloop.replace_fit(model)` before you wrap `model.fit`, and then call `model.fit`."
         )
-    classes = type(model).__mro__
+    classes, pipeline = type(model).__mro__, pipeline_class(type(model))
     for cls in classes[: classes.index(keras.Model)]:
-        if cls is not pipeline_class(type(model)) and _package(vars(cls).get("fit")):
+        if cls is not pipeline and _package(vars(cls).get("fit")):
             return (
                 f"`fit_custom` does not run `{cls.__name__}.fit`, so whatever that does is left "
                 "out. To keep it, call `kerasloop.replace_fit(model)` and then `model.fit`: its "
@@ -52,14 +52,14 @@ def _overridden_fit(model: keras.Model) -> str | None:
 
 def _patched_fit(callbacks: Roster) -> str | None:
     package = _package(inspect.getattr_static(keras.Model, "fit"))
+    if not package or (package == "mlflow" and callbacks.has_tool(package)):
+        return None
     if package == "mlflow":
         return (
-            None
-            if callbacks.has_tool("mlflow")
-            else "MLflow's autologging patches `keras.Model.fit`, which this loop does not run, "
+            "MLflow's autologging patches `keras.Model.fit`, which this loop does not run, "
             "so nothing is logged. Pass `callbacks=[mlflow.keras.MlflowCallback()]`."
         )
-    return package and (
+    return (
         f"`{package}` has patched `keras.Model.fit`, which this loop does not run, so whatever "
         "the patch does is left out. Use a callback in its place, or override `fit` in the "
         "model's class and call `kerasloop.replace_fit(model)`."

@@ -87,10 +87,7 @@ def _mixed_class(original: Any) -> type:
         return mix_in(original.from_config(own, **options))
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        load, arguments = original.__reduce__(self)
-        if getattr(load, "__self__", None) is type(self):  # Pickle could not find this class.
-            load = getattr(original, load.__name__)
-        return _unpickle, (load, arguments, self._kerasloop.jit_compile)
+        return _unpickle, (*reduced_as(original, self), self._kerasloop.jit_compile)
 
     members = {
         "__module__": __name__,
@@ -105,6 +102,14 @@ def _mixed_class(original: Any) -> type:
     keras.saving.register_keras_serializable(package="kerasloop", name="MixedIn")(saved)
     _register_loader()  # Takes the name back for loading.
     return mixed
+
+
+def reduced_as(base: Any, model: keras.Model) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Returns how `base` pickles the model, whose own class pickle could not find."""
+    load, arguments = base.__reduce__(model)
+    if getattr(load, "__self__", None) is type(model):
+        load = getattr(base, load.__name__)
+    return load, arguments
 
 
 def _unpickle(load: Callable[..., Any], arguments: tuple[Any, ...], jit_compile: Any) -> Any:

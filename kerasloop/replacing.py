@@ -10,7 +10,7 @@ import keras
 
 from kerasloop.arguments import Arguments
 from kerasloop.checks import listed
-from kerasloop.mixing import ModelT, mix_in
+from kerasloop.mixing import ModelT, mix_in, reduced_as
 from kerasloop.model import CustomFitModel
 from kerasloop.preprocessing import pipeline_class
 from kerasloop.tracebacks import filter_traceback
@@ -73,10 +73,7 @@ def _replaced_class(mixed: Any) -> type:
     ]
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        load, arguments = mixed.__reduce__(self)
-        if getattr(load, "__self__", None) is type(self):  # Pickle could not find this class.
-            load = getattr(mixed, load.__name__)
-        return _unpickle, (load, arguments, self._kerasloop.fit_options)
+        return _unpickle, (*reduced_as(mixed, self), self._kerasloop.fit_options)
 
     members = {"__module__": __name__, "__doc__": mixed.__doc__, "__reduce__": reduce}
     if not any("__class__" in vars(cls) for cls in mixed.__mro__[:-1]):

@@ -35,7 +35,7 @@ def seed_variables(model: keras.Model) -> dict[str, Any]:
     found = {str(index): variable for index, variable in enumerate(seeds)}
     # A KerasHub task keeps this layer out of Keras's sight.
     if isinstance(preprocessor := vars(model).get("_preprocessor"), keras.Layer):
-        known = {*map(id, [*model.variables, *preprocessor.weights])}
+        known = {*weights, *map(id, [*seeds, *preprocessor.weights])}
         hidden = (variable for variable in preprocessor.variables if id(variable) not in known)
         found |= {f"preprocessor/{index}": variable for index, variable in enumerate(hidden)}
     if (generator := _keras.existing_global_seed_generator()) is not None:

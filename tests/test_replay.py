@@ -332,10 +332,8 @@ def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
 
     def train(epochs, checkpoint):
-        model, rows = (
-            two_layers(),
-            torch.utils.data.TensorDataset(*map(torch.tensor, regression(32))),
-        )
+        model = two_layers()
+        rows = torch.utils.data.TensorDataset(*map(torch.tensor, regression(32)))
         torch.manual_seed(0)
         x, held = (loaders.StatefulDataLoader(rows, 4, shuffle=True) for _ in range(2))
         options = {"validation_data": held, "validation_steps": 3, "checkpoint": checkpoint}

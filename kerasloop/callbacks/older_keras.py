@@ -29,6 +29,8 @@ def adapted(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
 
 def with_adapted_callbacks(method: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a model's bound `fit`, `evaluate` or `predict`, adapting its `callbacks`."""
+    if _keras.CALLBACKS_KNOW_SEVERAL_OPTIMIZERS:
+        return method
 
     def call(*args: Any, **kwargs: Any) -> Any:
         places = inspect.signature(method).bind_partial(*args).arguments

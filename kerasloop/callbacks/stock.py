@@ -32,10 +32,14 @@ class IntervalSaver(Managed):
 
 
 class Backup(IntervalSaver):
+    """`BackupAndRestore`, which needs a block to end only where it saves."""
+
     stock = keras.callbacks.BackupAndRestore
 
 
 class Board(Managed):
+    """`TensorBoard`, which needs a block to end only where it writes, times or profiles."""
+
     stock = keras.callbacks.TensorBoard
 
     def stock_hearing(self, phase: str) -> Hearing:
@@ -100,6 +104,8 @@ class NaNGuard(Managed):
 
 
 class Progbar(Managed):
+    """`ProgbarLogger`, whose bar moves once a block."""
+
     stock = keras.callbacks.ProgbarLogger
 
     def stock_hearing(self, phase: str) -> Hearing:

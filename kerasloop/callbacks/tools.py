@@ -10,11 +10,11 @@ from typing import Any
 import keras
 
 from kerasloop.callbacks.forwarding import innermost
-from kerasloop.callbacks.managed import Hearing, Managed
+from kerasloop.callbacks.managed import Hearing, Managed, batch_hooks
 from kerasloop.callbacks.model_view import ModelView
 from kerasloop.callbacks.monitors import BestSaver
 from kerasloop.overrides import attributes_set, is_users
-from kerasloop.updates.group import learning_rates, members, unwrapped
+from kerasloop.updates.group import has_members, learning_rates, members, unwrapped
 
 
 class WandbLogger(Managed):
@@ -59,7 +59,7 @@ class WandbLogger(Managed):
 
     def _forward_with_rates(self, hook: str, index: int, logs: Any) -> None:
         optimizer = self.inner.model.optimizer
-        if hasattr(unwrapped(optimizer), "optimizers"):
+        if has_members(optimizer):
             with attributes_set(self.inner, _get_lr=lambda: None):
                 self.forward(hook, index, learning_rates(optimizer) | logs)
         else:
@@ -83,8 +83,8 @@ class MlflowLogger(Managed):
         return math.ceil((interval - int(optimizer.iterations.numpy()) % interval) / stride)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = unwrapped(self.inner.model.optimizer)
-        if not hasattr(optimizer, "optimizers"):
+        optimizer = self.inner.model.optimizer
+        if not has_members(optimizer):
             self.forward("on_train_begin", logs)
             return
         configs = {one.name: one.get_config() for one in members(optimizer)}
@@ -94,7 +94,8 @@ class MlflowLogger(Managed):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._iterations_before = None  # Not known yet, since a resume restores it later.
-        self._is_late = self.hearing("train") is Hearing.LATE and not self._has_own_batch_hook()
+        has_own_hook = self._overrides(batch_hooks("train", "end"))
+        self._is_late = self.hearing("train") is Hearing.LATE and not has_own_hook
         self.forward("on_epoch_begin", epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -121,11 +122,8 @@ class MlflowLogger(Managed):
     def _complete(self, logs: dict[str, Any]) -> dict[str, Any]:
         optimizer = self.inner.model.optimizer
         # A step may drive other optimizers, and leave that of `compile` idle.
-        is_used = optimizer.built or hasattr(optimizer, "optimizers")
+        is_used = optimizer.built or has_members(optimizer)
         return _for_mlflow((learning_rates(optimizer) if is_used else {}) | logs)
-
-    def _has_own_batch_hook(self) -> bool:
-        return self._overrides(["on_train_batch_end", "on_batch_end"])
 
     @contextlib.contextmanager
     def _seeing_optimizer(self, **attributes: Any) -> Iterator[None]:

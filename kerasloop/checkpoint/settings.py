@@ -18,7 +18,7 @@ from kerasloop import _keras
 from kerasloop.checkpoint.schema import SetName, Settings
 from kerasloop.data.source import Source
 from kerasloop.overrides import closed_over, is_users
-from kerasloop.updates.group import OptimizerGroup, unwrapped
+from kerasloop.updates.group import OptimizerGroup, members
 from kerasloop.variables import all_optimizers
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -111,8 +111,7 @@ class Script:
 
 def _with_rates(model: keras.Model) -> list[keras.Optimizer]:
     """Returns the innermost optimizers, each once."""
-    held = map(unwrapped, all_optimizers(model))
-    return list(dict.fromkeys(one for some in held for one in getattr(some, "optimizers", [some])))
+    return list(dict.fromkeys(one for held in all_optimizers(model) for one in members(held)))
 
 
 def _rate(optimizer: keras.Optimizer) -> float | None:

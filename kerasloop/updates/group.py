@@ -23,6 +23,11 @@ def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def has_members(optimizer: keras.Optimizer) -> bool:
+    """Tells whether the optimizer holds several: a group, or Keras's `MultiOptimizer`."""
+    return hasattr(unwrapped(optimizer), "optimizers")
+
+
 def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Returns the optimizers of a group, or the single one, without any loss scaler."""
     optimizer = unwrapped(optimizer)
@@ -31,7 +36,7 @@ def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
     """Returns each current rate, under the key that Keras's callbacks log it with."""
-    is_group = hasattr(unwrapped(optimizer), "optimizers")
+    is_group = has_members(optimizer)
     return {
         "learning_rate" + f"_{one.name}" * is_group: float(np.asarray(one.learning_rate))
         for one in members(optimizer)
