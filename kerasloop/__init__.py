@@ -2,9 +2,9 @@
 
 from kerasloop import callbacks
 from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.diagnostics.plots import plot_history
 from kerasloop.mixing import mix_in
 from kerasloop.model import CustomFitModel
-from kerasloop.plots import plot_history
 from kerasloop.replacing import replace_fit
 from kerasloop.updates.update import Update
 

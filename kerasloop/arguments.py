@@ -4,30 +4,34 @@ import dataclasses
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from kerasloop.checkpoint.options import Checkpoint
-from kerasloop.checks import listed, one_of, seconds_or_none, whole, whole_or_none, wrong
-from kerasloop.data.opening import is_stream
-from kerasloop.engine.choice import ENGINES
-from kerasloop.position import Limits
+from kerasloop.data.leaves import is_stream
+from kerasloop.utils import checks
+from kerasloop.utils.checks import error_message, listed, warn
 
+ENGINES = ("auto", "xla", "graph", "eager")
 _NO_EPOCH_LIMIT = 2**31 - 1  # Callbacks expect an int.
 
 
 @dataclasses.dataclass
-class SetArguments:
-    """One validation set."""
+class ValidationSet:
+    """One set of data, and when and how much of it is evaluated."""
 
-    name: str | None
+    name: str | None  # None for a single set that was passed as `fit` takes it.
     data: Any
     steps: int | None
     batch_size: int | None
     frequency: int | frozenset[int]
+
+    def is_due(self, epoch: int) -> bool:
+        if isinstance(self.frequency, int):
+            return (epoch + 1) % self.frequency == 0
+        return epoch + 1 in self.frequency
 
 
 @dataclasses.dataclass
@@ -60,23 +64,25 @@ class Arguments:
         self._until_data_ends = _means_all(self.steps_per_epoch)
         self.steps_per_epoch = _step_count("steps_per_epoch", self.steps_per_epoch)
         for name in ("batch_size", "max_steps", "max_block_steps"):
-            setattr(self, name, whole_or_none(name, getattr(self, name)))
-        self.epochs = whole_or_none("epochs", self.epochs, least=0)
-        self.initial_epoch = whole("initial_epoch", self.initial_epoch, least=0)
-        self.max_time = seconds_or_none("max_time", self.max_time)
-        one_of("verbose", self.verbose, ("auto", 0, 1, 2))
-        one_of("shuffle", self.shuffle, (True, False, "batch", None))
-        one_of("engine", self.engine, ENGINES)
+            setattr(self, name, checks.check_optional_int(name, getattr(self, name)))
+        self.epochs = checks.check_optional_int("epochs", self.epochs, least=0)
+        self.initial_epoch = checks.check_int("initial_epoch", self.initial_epoch, least=0)
+        self.max_time = checks.check_seconds("max_time", self.max_time)
+        checks.check_choice("verbose", self.verbose, ("auto", 0, 1, 2))
+        checks.check_choice("shuffle", self.shuffle, (True, False, "batch", None))
+        checks.check_choice("engine", self.engine, ENGINES)
         self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
         split = self.validation_split = self.validation_split or 0.0
         if not (isinstance(split, numbers.Real) and 0 <= float(split) < 1):
-            raise ValueError(wrong("validation_split", "a fraction from 0 to below 1", split))
+            expected = "a fraction from 0 to below 1"
+            raise ValueError(error_message("validation_split", expected, split))
         if self.class_weight is not None and self.sample_weight is not None:
             raise ValueError("Expected `class_weight` or `sample_weight`, and received both.")
         if isinstance(self.checkpoint, str | os.PathLike):
             self.checkpoint = Checkpoint(self.checkpoint)
         if not isinstance(self.checkpoint, Checkpoint | None):
-            raise TypeError(wrong("checkpoint", "a folder or a `Checkpoint`", self.checkpoint))
+            expected = "a folder or a `Checkpoint`"
+            raise TypeError(error_message("checkpoint", expected, self.checkpoint))
         if self.epochs is None and not self.has_budget:
             self.epochs = 1
         self._obey_debug_limit("epochs", keras.config.max_epochs())
@@ -94,13 +100,6 @@ class Arguments:
     def splits(self) -> bool:
         return bool(self.validation_split) and self.validation_data is None
 
-    def limits(self) -> Limits:
-        return Limits(
-            epochs=math.inf if self.epochs is None else self.epochs,
-            steps_per_epoch=self.steps_per_epoch or math.inf,
-            max_steps=self.max_steps or math.inf,
-        )
-
     def callback_params(self, pass_length: int | None) -> dict[str, Any]:
         steps, epochs = self.steps_per_epoch or pass_length, self.epochs
         if epochs is None and self.max_steps and steps:
@@ -110,22 +109,20 @@ class Arguments:
             steps = -1
         return {"verbose": self.verbose, "epochs": epochs, "steps": steps}
 
-    def validation_sets(self) -> list[SetArguments]:
+    def validation_sets(self) -> list[ValidationSet]:
         data = self.validation_data
         sets: dict[Any, Any] = {} if data is None and not self.splits else {None: data}
         if isinstance(data, Mapping) and _names_sets(data):
             sets = dict(data)
         steps = self._by_set("validation_steps", sets, None, _step_count)
-        sizes = self._by_set("validation_batch_size", sets, None, whole_or_none)
+        sizes = self._by_set("validation_batch_size", sets, None, checks.check_optional_int)
         frequencies = self._by_set("validation_freq", sets, 1, _frequency)
         return [
-            SetArguments(name, one, steps[name], sizes[name] or self.batch_size, frequencies[name])
+            ValidationSet(name, one, steps[name], sizes[name] or self.batch_size, frequencies[name])
             for name, one in sets.items()
         ]
 
-    def _by_set(
-        self, argument: str, sets: Mapping[Any, Any], default: Any, check: Any
-    ) -> dict[Any, Any]:
+    def _by_set(self, argument: str, sets: Any, default: Any, check: Any) -> dict[Any, Any]:
         value = getattr(self, argument)
         if not isinstance(value, Mapping):
             return dict.fromkeys(sets, check(argument, value))
@@ -139,9 +136,7 @@ class Arguments:
     def _obey_debug_limit(self, name: str, limit: int | None) -> None:
         value = getattr(self, name)
         if limit and (value is None or value > limit):
-            warnings.warn(
-                f"Limiting {name} to {limit}, as Keras's configuration says.", stacklevel=2
-            )
+            warn(f"Limiting {name} to {limit}, as Keras's configuration says.")
             setattr(self, name, limit)
 
 
@@ -154,9 +149,7 @@ def _names_sets(data: Mapping[Any, Any]) -> bool:
             f"{listed(name for name in data if name not in sets)}. Write `(x,)` for a set that "
             "has no targets."
         )
-    if bad := [
-        name for name in sets if not (isinstance(name, str) and name and name.isprintable())
-    ]:
+    if bad := [key for key in sets if not (isinstance(key, str) and key and key.isprintable())]:
         raise ValueError(
             f"The names in `validation_data` must be printable strings. Received: {listed(bad)}"
         )
@@ -169,10 +162,10 @@ def _means_all(steps: Any) -> bool:
 
 
 def _step_count(name: str, value: Any) -> int | None:
-    return None if _means_all(value) else whole_or_none(name, value)
+    return None if _means_all(value) else checks.check_optional_int(name, value)
 
 
 def _frequency(name: str, value: Any) -> int | frozenset[int]:
     if isinstance(value, list | tuple | set | range):
-        return frozenset(whole(name, epoch, least=0) for epoch in value)
-    return whole(name, value)
+        return frozenset(checks.check_int(name, epoch, least=0) for epoch in value)
+    return checks.check_int(name, value)

@@ -1,4 +1,4 @@
-"""Giving the mixin to a model that already exists."""
+"""`mix_in`, which gives the mixin to a model that exists. Saved files name this module."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import keras
 
-from kerasloop.checks import wrong
+from kerasloop.mixin_state import state_of
 from kerasloop.model import CustomFitModel
+from kerasloop.updates.group import has_group
+from kerasloop.utils.checks import error_message
 
 ModelT = TypeVar("ModelT")
 
@@ -37,7 +39,7 @@ def mix_in(model: ModelT) -> ModelT:
         The same model.
     """
     if not isinstance(model, keras.Model):
-        raise TypeError(wrong("model", "an instance of `keras.Model`", model))
+        raise TypeError(error_message("model", "an instance of `keras.Model`", model))
     if not isinstance(model, CustomFitModel):
         original: type = type(model)
         object.__setattr__(model, "__class__", _mixed_class(original))
@@ -45,12 +47,12 @@ def mix_in(model: ModelT) -> ModelT:
 
 
 class _Loader:
-    """What Keras finds under the name with which every mixed class is saved."""
+    """The loader that Keras finds under the name with which every mixed class is saved."""
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> keras.Model:
-        own = {key: value for key, value in config.items() if key != _ORIGINAL}
-        return mix_in(keras.saving.deserialize_keras_object({**config[_ORIGINAL], "config": own}))
+        kept = {key: value for key, value in config.items() if key != _ORIGINAL}
+        return mix_in(keras.saving.deserialize_keras_object({**config[_ORIGINAL], "config": kept}))
 
 
 def _register_loader() -> None:
@@ -69,12 +71,12 @@ def _mixed_class(original: Any) -> type:
 
     def saved_class(self: Any) -> type:
         """Keras saves the class that `__class__` names."""
-        return saved if self._has_group() else original
+        return saved if has_group(self) else original
 
     @functools.wraps(original.get_config)  # Keras marks the method that it may generate.
     def get_config(self: Any) -> dict[str, Any]:
         config = original.get_config(self)
-        if self._has_group():
+        if has_group(self):
             config[_ORIGINAL] = {
                 "module": original.__module__,
                 "class_name": original.__name__,
@@ -83,11 +85,11 @@ def _mixed_class(original: Any) -> type:
         return config
 
     def from_config(_: type, config: dict[str, Any], **options: Any) -> keras.Model:
-        own = {key: value for key, value in config.items() if key != _ORIGINAL}
-        return mix_in(original.from_config(own, **options))
+        kept = {key: value for key, value in config.items() if key != _ORIGINAL}
+        return mix_in(original.from_config(kept, **options))
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        return _unpickle, (*reduced_as(original, self), self._kerasloop.jit_compile)
+        return _unpickle, (*reduced_as(original, self), state_of(self).jit_compile)
 
     members = {
         "__module__": __name__,
@@ -114,5 +116,5 @@ def reduced_as(base: Any, model: keras.Model) -> tuple[Callable[..., Any], tuple
 
 def _unpickle(load: Callable[..., Any], arguments: tuple[Any, ...], jit_compile: Any) -> Any:
     model = mix_in(load(*arguments))
-    model._kerasloop.jit_compile = jit_compile
+    state_of(model).jit_compile = jit_compile
     return model

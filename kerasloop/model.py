@@ -12,40 +12,28 @@ from typing import Any
 import keras
 
 from kerasloop import _keras
-from kerasloop.callbacks.older_keras import with_adapted_callbacks
+from kerasloop.arguments import Arguments
+from kerasloop.backend import backend
+from kerasloop.callbacks.adapters.older_keras import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
-from kerasloop.engine.traces import Traces
-from kerasloop.fitting import Arguments, fit
-from kerasloop.overrides import is_users
-from kerasloop.tracebacks import filter_traceback
+from kerasloop.diagnostics.tracebacks import filter_traceback
+from kerasloop.loop.fit import fit
+from kerasloop.mixin_state import state_of
 from kerasloop.updates.building import build_layers_from_config, layer_build_configs
-from kerasloop.updates.group import OptimizerGroup
-from kerasloop.updates.step import UpdateStep
-from kerasloop.variables import training_undisturbed
+from kerasloop.updates.group import OptimizerGroup, has_group
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.private import PrivateNameError
 
 _LAYER_BUILDS = "kerasloop_layers"
 
 
-@dataclasses.dataclass
-class _Notes:
-    """What kerasloop keeps on a model. A plain object, which Keras neither tracks nor saves."""
-
-    jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
-    step: UpdateStep | None = None
-    traces: dict[str, Traces] = dataclasses.field(default_factory=dict)
-    leftover: tuple[Any, Any] | None = None  # A one-shot iterator, and what was read ahead of it.
-    is_training: bool = False
-    fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
-    warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
-
-
 class _Optimizers:
-    """Not a property, so that an attribute of the user's own can take the name."""
+    """The descriptor of `model.optimizers`. Unlike a property, it lets a user take the name."""
 
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is None:
             return self
-        if is_users(model, "optimizers", below=CustomFitModel):
+        if is_overridden(model, "optimizers", below=CustomFitModel):
             return super(CustomFitModel, model).optimizers  # type: ignore[misc]
         optimizer = getattr(model, "optimizer", None)
         if isinstance(optimizer, OptimizerGroup):
@@ -53,7 +41,7 @@ class _Optimizers:
         return {} if optimizer is None else {"default": optimizer}
 
 
-class CustomFitModel(_keras.TrainerHooks):
+class CustomFitModel:
     """Adds `fit_custom` to a Keras model, and lets `compile` take a dict of optimizers.
 
     Put it before `keras.Model` or `keras.Sequential` in the bases. For a model that already
@@ -149,11 +137,9 @@ class CustomFitModel(_keras.TrainerHooks):
             A `keras.callbacks.History`, whose `engine` names the engine that ran.
         """
         given = locals()
-        if (backend := keras.config.backend()) != "tensorflow":
-            raise RuntimeError(f"`fit_custom` needs the TensorFlow backend; Keras uses {backend}.")
-        return fit(
-            self, Arguments(**{f.name: given[f.name] for f in dataclasses.fields(Arguments)})
-        )
+        backend()  # Refuses one that is not supported.
+        arguments = {field.name: given[field.name] for field in dataclasses.fields(Arguments)}
+        return fit(state_of(self), Arguments(**arguments))
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,35 +150,34 @@ class CustomFitModel(_keras.TrainerHooks):
         given = {**kwargs, **call.arguments}
         optimizer = given.get("optimizer")
         if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
-            layers = [self, *_keras.sublayers(self)]
+            layers = _keras.all_layers(self)
             is_float16 = any(layer.dtype_policy.name == "mixed_float16" for layer in layers)
             optimizer = OptimizerGroup(optimizer, is_float16 and given.get("auto_scale_loss", True))
             named["optimizer"] = optimizer
-        result = (
-            inherited(*args, **kwargs) if named is kwargs else inherited(*call.args, **call.kwargs)
-        )
-        notes = self._kerasloop
-        notes.jit_compile, notes.step, notes.traces = given.get("jit_compile", "auto"), None, {}
+        args, kwargs = (args, kwargs) if named is kwargs else (call.args, call.kwargs)
+        result, mixin = inherited(*args, **kwargs), state_of(self)
+        mixin.jit_compile = given.get("jit_compile", "auto")
+        mixin.update_step, mixin.traces = None, {}
         if isinstance(optimizer, OptimizerGroup):
             vars(self)["optimizer"] = optimizer  # Not Keras's loss scaler around it.
             optimizer.attach(self)
-            if not self._has_own_step("train_step"):
-                with contextlib.suppress(_keras.PrivateNameError):  # A saved model still loads.
-                    self._update_step().check()
+            if not is_overridden(self, "train_step"):
+                with contextlib.suppress(PrivateNameError):  # A saved model still loads.
+                    state_of(self).updates().check()
         return result
 
     @filter_traceback
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
         if self._runs_updates("train_step"):
-            return self._update_step().train(*args, **kwargs)
+            return state_of(self).updates().train(*args, **kwargs)
         return self._inherited().train_step(*args, **kwargs)
 
     @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls each loss once with `training=False`, or is the inherited step."""
         if self._runs_updates("test_step"):
-            return self._update_step().test(*args, **kwargs)
+            return state_of(self).updates().test(*args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)
 
     @filter_traceback
@@ -220,14 +205,14 @@ class CustomFitModel(_keras.TrainerHooks):
     def __setattr__(self, name: str, value: Any) -> None:
         # No property would hear of this: Keras skips a value that the attribute already has.
         if name == "jit_compile":
-            self._kerasloop.jit_compile = value
+            state_of(self).jit_compile = value
         super().__setattr__(name, value)
 
     # Logs
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        metrics, step = self._inherited().metrics, self._kerasloop.step
+        metrics, step = self._inherited().metrics, state_of(self).update_step
         compiled = _keras.compiled_metrics(self) if step and not step.has_compiled_loss else None
         if compiled and not compiled.built:
             return [metric for metric in metrics if metric is not compiled]
@@ -235,32 +220,30 @@ class CustomFitModel(_keras.TrainerHooks):
 
     def reset_metrics(self) -> None:
         self._inherited().reset_metrics()
-        for tracker in self._update_trackers():
+        for tracker in state_of(self).trackers():
             tracker.reset_state()
 
     def get_metrics_result(self) -> dict[str, Any]:
-        results, step = self._inherited().get_metrics_result(), self._kerasloop.step
+        results, step = self._inherited().get_metrics_result(), state_of(self).update_step
         return step.results(results) if step else results
 
-    def _finish_logs(self, logs: Any) -> Any:
-        step = self._kerasloop.step
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        """Keras's hook for an epoch's logs. Leaves out those of updates that never ran in it."""
+        logs, step = self._inherited()._get_metrics_result_or_logs(logs), state_of(self).update_step
         idle = step.idle_keys() if step else ()
         return {key: value for key, value in logs.items() if key not in idle} if idle else logs
 
-    def _update_trackers(self) -> list[keras.Metric]:
-        step = self._kerasloop.step
-        return list(step.logs.trackers.values()) if step else []
-
-    # Saving
+    # Building and saving
 
     def get_compile_config(self) -> dict[str, Any]:
         config = self._inherited().get_compile_config()
-        if self._kerasloop.jit_compile == "auto" and "jit_compile" in (config or {}):
+        if state_of(self).jit_compile == "auto" and "jit_compile" in (config or {}):
             return {**config, "jit_compile": "auto"}  # So that loading changes no engine.
         return config
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
-        if is_users(self, "compile") or is_users(self, "compile_from_config", below=CustomFitModel):
+        is_custom = is_overridden(self, "compile_from_config", below=CustomFitModel)
+        if is_custom or is_overridden(self, "compile"):
             self._inherited().compile_from_config(config)
             return
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -269,58 +252,42 @@ class CustomFitModel(_keras.TrainerHooks):
 
     def get_build_config(self) -> dict[str, Any] | None:
         config = self._inherited().get_build_config()
-        if self._has_group() and not isinstance(self, keras.Sequential | keras.Function):
+        if has_group(self) and not isinstance(self, keras.Sequential | keras.Function):
             return {**(config or {}), _LAYER_BUILDS: layer_build_configs(self)}
         return config
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        own = {key: value for key, value in config.items() if key != _LAYER_BUILDS}
-        if own:
-            self._inherited().build_from_config(own)
+        kept = {key: value for key, value in config.items() if key != _LAYER_BUILDS}
+        if kept:
+            self._inherited().build_from_config(kept)
         if _LAYER_BUILDS in config:
             build_layers_from_config(self, config[_LAYER_BUILDS])
 
-    # What the loop and the engine ask of the model
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Keras's hook for building before `fit`. It knows only of the compiled loss."""
+        if data_batch is not None and has_group(self) and not is_overridden(self, "train_step"):
+            state_of(self).updates().build(data_batch)
+            if not state_of(self).updates().has_compiled_loss:
+                return
+        self._inherited()._symbolic_build(iterator, data_batch)
 
-    @property
-    def _kerasloop(self) -> _Notes:
-        if "_kerasloop_notes" not in vars(self):
-            vars(self)["_kerasloop_notes"] = _Notes()
-        return vars(self)["_kerasloop_notes"]
-
-    def _has_group(self) -> bool:
-        return isinstance(getattr(self, "optimizer", None), OptimizerGroup)
-
-    def _has_own_step(self, name: str) -> bool:
-        return is_users(self, name)
-
-    def _update_step(self: Any) -> UpdateStep:
-        if self._kerasloop.step is None or self._kerasloop.step.optimizer is not self.optimizer:
-            self._kerasloop.step = UpdateStep(self)
-        return self._kerasloop.step
-
-    def _build_updates(self, batch: Any) -> bool:
-        if not self._has_group() or self._has_own_step("train_step"):
-            return False
-        self._update_step().build(batch)
-        return not self._update_step().has_compiled_loss
+    # Helpers
 
     def _inherited(self) -> Any:
         return super()
 
     def _adapted(self, name: str) -> Callable[..., Any]:
         method = getattr(self._inherited(), name)
-        return with_adapted_callbacks(method) if self._has_group() else method
+        return with_adapted_callbacks(method) if has_group(self) else method
 
     def _runs_updates(self: Any, name: str) -> bool:
-        if not self._has_group() or is_users(self, name, below=CustomFitModel):
+        if not has_group(self) or is_overridden(self, name, below=CustomFitModel):
             return False
         # A step that drives the optimizers itself is bound by no rule on variables or losses.
-        drives_itself = name == "test_step" and self._has_own_step("train_step")
+        drives_itself = name == "test_step" and is_overridden(self, "train_step")
         return not drives_itself or any(update.loss for update in self.optimizer.updates.values())
 
     def _aside(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with (
-            training_undisturbed(self) if self._kerasloop.is_training else contextlib.nullcontext()
-        ):
+        mixin = state_of(self)
+        with mixin.evaluating() if mixin.is_training else contextlib.nullcontext():
             return evaluate(*args, **kwargs)

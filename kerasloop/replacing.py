@@ -1,4 +1,4 @@
-"""Making a model's `fit` run this loop, for tools that call `fit`."""
+"""`replace_fit`, which makes a model's `fit` run this loop. Pickles name this module."""
 
 import dataclasses
 import functools
@@ -9,11 +9,12 @@ from typing import Any
 import keras
 
 from kerasloop.arguments import Arguments
-from kerasloop.checks import listed
+from kerasloop.diagnostics.tracebacks import filter_traceback
+from kerasloop.mixin_state import state_of
 from kerasloop.mixing import ModelT, mix_in, reduced_as
 from kerasloop.model import CustomFitModel
-from kerasloop.preprocessing import pipeline_class
-from kerasloop.tracebacks import filter_traceback
+from kerasloop.utils.checks import listed
+from kerasloop.utils.introspection import pipeline_class
 
 _DATA = ("x", "y", "sample_weight")
 
@@ -41,11 +42,11 @@ def replace_fit(model: ModelT, **options: Any) -> ModelT:
     """
     _check(options)
     mixed: Any = mix_in(model)
-    if mixed._kerasloop.fit_options is None:
+    if state_of(mixed).fit_options is None:
         model_class: type = type(mixed)
         # Past the property of that name, which a mixed class has.
         vars(object)["__class__"].__set__(mixed, _replaced_class(model_class))
-    mixed._kerasloop.fit_options = options
+    state_of(mixed).fit_options = options
     return model
 
 
@@ -73,7 +74,7 @@ def _replaced_class(mixed: Any) -> type:
     ]
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        return _unpickle, (*reduced_as(mixed, self), self._kerasloop.fit_options)
+        return _unpickle, (*reduced_as(mixed, self), state_of(self).fit_options)
 
     members = {"__module__": __name__, "__doc__": mixed.__doc__, "__reduce__": reduce}
     if not any("__class__" in vars(cls) for cls in mixed.__mro__[:-1]):
@@ -89,7 +90,7 @@ def _fit_in_place_of(owner: Any) -> Callable[..., Any]:
     def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Trains with `fit_custom`, and the options that `replace_fit` received."""
         _, *positional = signature.bind_partial(self, *args).arguments.items()
-        given, options = dict(**dict(positional), **kwargs), self._kerasloop.fit_options or {}
+        given, options = dict(**dict(positional), **kwargs), state_of(self).fit_options or {}
         # An overriding `fit` passes on None for what it was not given.
         arguments = given | {k: v for k, v in options.items() if given.get(k) is None}
         if "callbacks" in options:

@@ -8,7 +8,7 @@ from helpers import assert_close
 from keras import layers
 
 import kerasloop
-from kerasloop import _keras
+from kerasloop.backend.tensorflow import _tf
 
 ROWS, LENGTH = 8, 5
 X = np.random.default_rng(0).normal(size=(ROWS, LENGTH, 2)).astype("float32")
@@ -57,7 +57,7 @@ def test_no_loop_takes_a_variable_or_clears_a_list_and_the_layers_are_left_as_th
             for operation in data[0].graph.get_operations():
                 if "While" in operation.type:
                     taken.append(sum(tensor.dtype == tf.resource for tensor in operation.inputs))
-                    outputs = _keras.called_graphs(operation)[1].outputs
+                    outputs = _tf.called_graphs(operation)[1].outputs
                     makers = [tensor.op.type for output in outputs for tensor in output.op.inputs]
                     written.append(makers.count("TensorListSetItem"))
             return logs

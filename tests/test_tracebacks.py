@@ -78,7 +78,7 @@ def test_compile_and_keras_methods_hide_them_too():
     files = [[frame.filename for frame in frames_of(error)] for error in errors]
     # Under Keras's own `fit`, the frame of the filter remains, like that of Keras's filter.
     assert {file for some in files for file in some if file.startswith(PACKAGE)} <= {
-        f"{PACKAGE}/tracebacks.py"
+        f"{PACKAGE}/diagnostics/tracebacks.py"
     }
 
 
@@ -88,4 +88,4 @@ def test_disable_traceback_filtering_shows_them():
         error = failure(two_layers().fit_custom, counting(1), **EAGER)
     finally:
         keras.config.enable_traceback_filtering()
-    assert np.isin(["fit_custom", "advance"], [frame.name for frame in frames_of(error)]).all()
+    assert np.isin(["fit_custom", "run_block"], [frame.name for frame in frames_of(error)]).all()

@@ -1,42 +1,40 @@
-"""How far a block may run, and the batch hooks around it."""
+"""The batch hooks around a block."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from kerasloop.callbacks.managed import Hearing, Managed
-from kerasloop.callbacks.stock import NaNGuard
+from kerasloop.callbacks.adapters.base import BatchHookMode, CallbackAdapter
+from kerasloop.utils.checks import warn
 
 
 class BatchHooks:
-    """Calls hooks on the loop's own thread, once for each `stride` steps."""
+    """The batch hooks of one epoch or validation, each called once for every `stride` steps."""
 
-    def __init__(self, callbacks: list[Managed], phase: str, model: keras.Model) -> None:
+    def __init__(self, callbacks: list[CallbackAdapter], phase: str, model: keras.Model) -> None:
         self.stride = model.steps_per_execution
         self._model = model
         self._phase = phase
-        heard = [(callback, callback.hearing(phase)) for callback in callbacks]
-        self._all = [callback for callback, hearing in heard if hearing is not Hearing.NONE]
-        self._each = [c for c, hearing in heard if hearing in (Hearing.LATE, Hearing.LIVE)]
-        self.hears_each_step = bool(self._each)
-        self._is_live = any(hearing is Hearing.LIVE for _, hearing in heard)
-        self.halts_on_nan = any(isinstance(callback, NaNGuard) for callback in self._all)
+        modes = {callback: callback.hook_mode(phase) for callback in callbacks}
+        self._all = [c for c in callbacks if modes[c] is not BatchHookMode.NONE]
+        self._each = [c for c in self._all if modes[c] is not BatchHookMode.LAST_STEP]
+        self.needs_each_step = bool(self._each)
+        self._is_immediate = BatchHookMode.IMMEDIATE in modes.values()
+        self.halts_on_nan = any(c.builtin is keras.callbacks.TerminateOnNaN for c in self._all)
         self._early = [callback for callback in self._each if callback.acts_before_steps(phase)]
-        # Whether the callbacks have heard of the steps that were made, and of no other. One that
-        # raised counts as having heard, unless it has a state that the error may have torn.
-        self.are_level = True
+        # Whether the callbacks were called for the steps that were made, and for no other. One
+        # that raised counts as called, unless it has a state that the error may have torn.
+        self.in_sync = True
 
-    def room(self, step: int) -> float:
-        """Returns how many steps may run from `step` before a callback has to see the model."""
-        # After a stop from an earlier hook, `fit` still makes one call.
-        calls: float = 1 if self._is_live or self.stop_is_asked() else math.inf
-        if self._phase == "train" and calls > 1:
-            calls = min(
-                (callback.quiet_calls(self.stride) for callback in self._all), default=calls
-            )
+    def steps_until_due(self, step: int) -> float:
+        """Returns in how many steps from `step` a callback has to see the model."""
+        calls = math.inf
+        if self._is_immediate or self.stop_is_asked():  # After a stop, `fit` makes one more call.
+            calls = 1
+        elif self._phase == "train":
+            calls = min((c.calls_until_due(self.stride) for c in self._all), default=calls)
         return calls * self.stride - step % self.stride
 
     def stop_is_asked(self) -> bool:
@@ -48,9 +46,9 @@ class BatchHooks:
                 try:
                     getattr(callback, f"on_{self._phase}_batch_begin")(step, logs={})
                 except Exception:
-                    self.are_level = self._early[:1] == [callback] and not callback.has_state()
+                    self.in_sync = self._early[:1] == [callback] and not callback.has_state()
                     raise
-            self.are_level = not self._early
+            self.in_sync = not self._early
 
     def after(self, first: int, count: int, logs: Callable[[int], dict[str, Any]]) -> None:
         overrun = 0
@@ -61,12 +59,11 @@ class BatchHooks:
             if (step + 1) % self.stride == 0:
                 self._end(step, logs(offset), is_last=offset == count - 1)
                 overrun = overrun or (count - 1 - offset) * bool(self.stop_is_asked())
-        self.are_level = True
+        self.in_sync = True
         if overrun:
-            warnings.warn(
+            warn(
                 f"A callback with `async_safe = True` asked to stop, but {overrun} more steps had "
-                "already run. To stop at once, drop `async_safe` or pass `max_block_steps=1`.",
-                stacklevel=2,
+                "already run. To stop at once, drop `async_safe` or pass `max_block_steps=1`."
             )
 
     def finish(self, steps: int, logs: dict[str, Any]) -> None:
@@ -79,6 +76,6 @@ class BatchHooks:
             try:
                 getattr(callback, f"on_{self._phase}_batch_end")(step, logs=logs)
             except Exception:
-                unheard = self._each[-1:] if is_last else self._each
-                self.are_level = unheard in ([], [callback]) and not callback.has_state()
+                last = self._each[-1:] if is_last else self._each
+                self.in_sync = last in ([], [callback]) and not callback.has_state()
                 raise

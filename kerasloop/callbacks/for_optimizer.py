@@ -1,12 +1,11 @@
-"""Showing a callback one optimizer of several."""
+"""The callback that shows another one optimizer of several."""
 
 from typing import Any
 
 import keras
 
-from kerasloop.callbacks.forwarding import Forwarder
-from kerasloop.callbacks.model_view import ModelView
-from kerasloop.checks import listed, wrong
+from kerasloop.callbacks.wrappers import Forwarder, ModelView
+from kerasloop.utils.checks import error_message, listed
 
 _RATE = "learning_rate"
 
@@ -29,7 +28,7 @@ class ForOptimizer(Forwarder):
 
     def __init__(self, name: str, callback: keras.callbacks.Callback) -> None:
         if not isinstance(callback, keras.callbacks.Callback):
-            raise TypeError(wrong("callback", "a Keras callback", callback))
+            raise TypeError(error_message("callback", "a Keras callback", callback))
         super().__init__(callback)
         self.name = name
 
@@ -37,7 +36,7 @@ class ForOptimizer(Forwarder):
         optimizers = getattr(model, "optimizers", {})
         if self.name not in optimizers:
             expected = f"one of the model's optimizers, {listed(optimizers)}"
-            raise ValueError(wrong("name", expected, self.name))
+            raise ValueError(error_message("name", expected, self.name))
         super().set_model(model)
         self.callback.set_model(ModelView(model, optimizer=lambda: model.optimizers[self.name]))
 

@@ -1,10 +1,12 @@
-"""The state of stateful recurrent layers, between epochs and around validation."""
+"""The callback that resets stateful recurrent layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from kerasloop.variables import recurrent_states, restore, snapshot
+from kerasloop.backend import backend
+from kerasloop.updates.variables import recurrent_states
 
 
 class ResetStates(keras.callbacks.Callback):
@@ -21,17 +23,19 @@ class ResetStates(keras.callbacks.Callback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._training_state: list[Any] = []
+        self._restore: Callable[[], None] | None = None  # Training's state, during a validation.
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._reset()
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._training_state = snapshot(recurrent_states(self.model))
+        self._restore = backend().snapshot(recurrent_states(self.model))
         self._reset()
 
     def on_test_end(self, logs: dict[str, Any] | None = None) -> None:
-        restore(self._training_state)
+        restore, self._restore = self._restore, None
+        if restore:
+            restore()
 
     def _reset(self) -> None:
         for state in recurrent_states(self.model):

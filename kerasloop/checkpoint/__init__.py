@@ -1,1 +1,1 @@
-"""Saving a run, and going on from there."""
+"""Checkpoints: their options, their format, what they hold, and their files."""

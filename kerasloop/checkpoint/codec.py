@@ -31,7 +31,7 @@ _CHUNK_ITEMS = 256
 
 
 class Encoder:
-    """Encodes one state after another, and does not encode again what they share.
+    """An encoder for one state after another, which does not encode again what they share.
 
     A long list is stored in chunks. While a chunk holds the very same objects, as the start of a
     history does, its bytes are reused. So an item of such a list must never change in place.

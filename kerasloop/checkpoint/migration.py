@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from kerasloop.callbacks.csv_log import as_row
+from kerasloop.callbacks.adapters.csv_logger import as_row
 from kerasloop.checkpoint import schema
 
 _MODEL_KEYS = {
@@ -60,8 +60,8 @@ def _worker(worker: dict[str, Any]) -> schema.WorkerState:
             f"ordered-{key}" if key.startswith("metric/") else key: values
             for key, values in worker["variables"].items()
         },
-        "training": _stepper(worker["training"]),
-        "validation": {name: _stepper(one) for name, one in worker["validation"].items()},
+        "training": _inner_loop(worker["training"]),
+        "validation": {name: _inner_loop(one) for name, one in worker["validation"].items()},
         "stock_callbacks": {label: _callback(c) for label, c in worker["stock_callbacks"].items()},
         "own_callbacks": worker["own_callbacks"],
         "generators": worker["generators"],
@@ -69,8 +69,8 @@ def _worker(worker: dict[str, Any]) -> schema.WorkerState:
     }
 
 
-def _stepper(stepper: dict[str, Any]) -> schema.StepperState:
-    data, runner = stepper["data"], stepper["runner"]
+def _inner_loop(inner: dict[str, Any]) -> schema.InnerLoopState:
+    data, runner = inner["data"], inner["runner"]
     number = data["passes"] if data["index"] else max(data["passes"] - 1, 0)
     last_pass = {"number": number, "batches": data["index"], "origin": None}
     # Only late writers of version 1 gave `moves_chunks` and `short`.
@@ -78,7 +78,7 @@ def _stepper(stepper: dict[str, Any]) -> schema.StepperState:
     return {
         "data": added | {"last_pass": last_pass} | data,
         "runner": runner | {"shapes": {"short": None} | runner["shapes"]},
-        "logs": stepper["logs"],
+        "logs": inner["logs"],
     }
 
 

@@ -1,10 +1,11 @@
-"""Where and how often a run is saved."""
+"""The options of a checkpoint."""
 
 import datetime
 import os
 import pathlib
 
-from kerasloop.checks import one_of, seconds_or_none, whole, whole_or_none, wrong
+from kerasloop.utils import checks
+from kerasloop.utils.checks import error_message
 
 
 class Checkpoint:
@@ -39,14 +40,15 @@ class Checkpoint:
         replay: str = "auto",
     ) -> None:
         if not isinstance(directory, str | os.PathLike):
-            raise TypeError(wrong("directory", "the path of a folder", directory))
+            raise TypeError(error_message("directory", "the path of a folder", directory))
         if not str(directory) or "://" in str(directory):
-            raise ValueError(wrong("directory", "the path of a local or mounted folder", directory))
+            expected = "the path of a local or mounted folder"
+            raise ValueError(error_message("directory", expected, directory))
         self.directory = pathlib.Path(directory).expanduser()
-        self.every_steps = whole_or_none("every_steps", every_steps)
-        self.every_seconds = seconds_or_none("every_seconds", every_seconds)
-        self.keep = whole("keep", keep)
-        one_of("replay", replay, ("auto", "all", "none"))
+        self.every_steps = checks.check_optional_int("every_steps", every_steps)
+        self.every_seconds = checks.check_seconds("every_seconds", every_seconds)
+        self.keep = checks.check_int("keep", keep)
+        checks.check_choice("replay", replay, ("auto", "all", "none"))
         self.replay = replay
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """The checkpoint format: all that `state.json` holds.
 
-Any change here needs a new `VERSION`, and a step in `migration.py`.
+Any change here needs a new `VERSION`, and a step in `migration.py`. So three keys differ from the
+names in the code: "mark" is an iterator state, "stock" is built-in, and "own" is custom.
 """
 
 from typing import Any, TypedDict
@@ -115,7 +116,7 @@ class RunnerState(TypedDict):
     shapes: ShapesState
 
 
-class StepperState(TypedDict):
+class InnerLoopState(TypedDict):
     """Training, or one validation set."""
 
     data: FeedState
@@ -127,8 +128,8 @@ class WorkerState(TypedDict):
     """What differs between workers. Only the first one reads data."""
 
     variables: Variables  # Those that are no weights.
-    training: StepperState
-    validation: dict[SetName, StepperState]
+    training: InnerLoopState
+    validation: dict[SetName, InnerLoopState]
     # Both by a callback's class, its monitor and its number among those alike.
     stock_callbacks: dict[str, dict[str, Any]]  # What Keras's callbacks have learned.
     own_callbacks: dict[str, Any]  # What `state_dict` gave.

@@ -1,11 +1,10 @@
-"""What a script asks for, so that a resume can notice that it was edited."""
+"""The settings of a script, which a resume compares to notice an edit."""
 
 import contextlib
 import functools
 import inspect
 import pathlib
 import reprlib
-import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
@@ -17,10 +16,12 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.checkpoint.schema import SetName, Settings
 from kerasloop.data.source import Source
-from kerasloop.overrides import closed_over, is_users
-from kerasloop.updates.group import OptimizerGroup, members
-from kerasloop.variables import all_optimizers
+from kerasloop.updates.group import OptimizerGroup
+from kerasloop.updates.optimizers import all_optimizers, members
+from kerasloop.utils.checks import warn
+from kerasloop.utils.introspection import closed_over, is_overridden
 
+_Sets = Mapping[SetName, Source]
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -36,16 +37,11 @@ class _LastCall(NamedTuple):
 _last_calls: weakref.WeakKeyDictionary[keras.Optimizer, _LastCall] = weakref.WeakKeyDictionary()
 
 
-class Script:
+class ScriptSettings:
     """The settings of one call, as they are before any callback has run."""
 
     def __init__(
-        self,
-        model: keras.Model,
-        class_weight: Any,
-        training: Source,
-        validation: Mapping[SetName, Source],
-        directory: pathlib.Path,
+        self, model: keras.Model, class_weight: Any, x: Source, sets: _Sets, directory: pathlib.Path
     ) -> None:
         self._model = model
         self._directory = directory.resolve()
@@ -53,8 +49,8 @@ class Script:
             "rates": [],
             "optimizer_options": _optimizer_options(model),
             "losses": _losses(model) | {"`class_weight`": _text(class_weight)},
-            "training_arrays": training.checksum(),
-            "validation_arrays": {name: source.checksum() for name, source in validation.items()},
+            "training_arrays": x.checksum(),
+            "validation_arrays": {name: source.checksum() for name, source in sets.items()},
         }
         self.settings()
 
@@ -82,11 +78,10 @@ class Script:
                 label = "data" if name is None else f"set {name!r}"
                 edits.append(f"the validation {label} has other contents")
         if edits:
-            warnings.warn(
+            warn(
                 f"The script has changed since the checkpoint in '{self._directory}' was saved: "
                 f"{'; '.join(edits)}. The saved run goes on with these changes. For a new run, "
-                "choose another folder.",
-                stacklevel=2,
+                "choose another folder."
             )
 
     def take_edited_rates(self, saved: Settings, say: Callable[[str], None]) -> None:
@@ -97,16 +92,14 @@ class Script:
                 say(f"The learning rate of {optimizer.name} is now {now:g}, as the script says.")
 
     def close(self) -> None:
-        for optimizer, asked in zip(
-            _with_rates(self._model), self._settings["rates"], strict=False
-        ):
+        rates = self._settings["rates"]
+        for optimizer, asked in zip(_with_rates(self._model), rates, strict=False):
             _last_calls[optimizer] = _LastCall(self._directory, asked, _rate(optimizer))
 
     def _asked_rate(self, optimizer: keras.Optimizer) -> float | None:
         rate, last = _rate(optimizer), _last_calls.get(optimizer)
-        return (
-            last.asked if last and (last.directory, last.left) == (self._directory, rate) else rate
-        )
+        is_as_left = last and (last.directory, last.left) == (self._directory, rate)
+        return last.asked if last and is_as_left else rate
 
 
 def _with_rates(model: keras.Model) -> list[keras.Optimizer]:
@@ -136,7 +129,7 @@ def _losses(model: keras.Model) -> dict[str, str]:
     losses = {
         "the loss": keras.tree.map_structure(_resolved, loss),
         "`loss_weights`": weights,
-        "`compute_loss`": model.compute_loss if is_users(model, "compute_loss") else None,
+        "`compute_loss`": model.compute_loss if is_overridden(model, "compute_loss") else None,
     }
     for key, update in getattr(model.optimizer, "updates", {}).items():
         loss = getattr(model, update.loss, None) if isinstance(update.loss, str) else update.loss

@@ -1,4 +1,4 @@
-"""What a run must have in common with a checkpoint to go on from it."""
+"""Signatures: what a call must have in common with a checkpoint to go on from it."""
 
 import pathlib
 from collections.abc import Mapping
@@ -8,8 +8,9 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.checkpoint.schema import ModelSignature, OptimizerSignature
-from kerasloop.updates.group import OptimizerGroup, build_for_indices, unwrapped, weight_indices
-from kerasloop.variables import attribute_optimizers
+from kerasloop.updates import optimizers
+from kerasloop.updates.group import OptimizerGroup
+from kerasloop.updates.optimizers import unwrapped
 
 _IN_WORDS = {
     "weights": "model's weights",
@@ -26,7 +27,7 @@ _IN_WORDS = {
 }
 
 
-def of_model(model: keras.Model) -> ModelSignature:
+def of_model(model: keras.Model, replicas: int) -> ModelSignature:
     """Names are left out, since Keras numbers those of a model's layers across the process."""
     return {
         "weights": [_kind(weight) for weight in model.weights],
@@ -34,15 +35,15 @@ def of_model(model: keras.Model) -> ModelSignature:
         "frozen": [index for index, weight in enumerate(model.weights) if not weight.trainable],
         "optimizer_names": list(getattr(model.optimizer, "updates", ())),
         "optimizers": [type(unwrapped(optimizer)).__name__ for optimizer in _optimizers(model)],
-        "replicas": model.distribute_strategy.num_replicas_in_sync,
+        "replicas": replicas,
     }
 
 
 def of_optimizers(model: keras.Model) -> OptimizerSignature:
-    optimizers = _optimizers(model)
+    found = _optimizers(model)
     return {
-        "trained": [weight_indices(model, optimizer) for optimizer in optimizers],
-        "variables": [_kind(v) for optimizer in optimizers for v in optimizer.variables],
+        "trained": [optimizers.weight_indices(model, optimizer) for optimizer in found],
+        "variables": [_kind(v) for optimizer in found for v in optimizer.variables],
     }
 
 
@@ -50,7 +51,7 @@ def build_optimizers(model: keras.Model, saved: OptimizerSignature) -> None:
     """Keras would skip an optimizer that is not built, with only a warning."""
     for optimizer, indices in zip(_optimizers(model), saved["trained"], strict=True):
         if indices:
-            build_for_indices(model, optimizer, indices)
+            optimizers.build_for_indices(model, optimizer, indices)
 
 
 def check(now: Mapping[str, Any], saved: Mapping[str, Any], directory: pathlib.Path) -> None:
@@ -65,7 +66,7 @@ def check(now: Mapping[str, Any], saved: Mapping[str, Any], directory: pathlib.P
 
 def _optimizers(model: keras.Model) -> list[keras.Optimizer]:
     """Returns each optimizer that moves weights: a group stands for its members."""
-    held = attribute_optimizers(model)
+    held = optimizers.attribute_optimizers(model)
     groups = [optimizer for optimizer in held if isinstance(optimizer, OptimizerGroup)]
     members = [member for group in groups for member in group.by_name.values()]
     known = [*groups, *map(unwrapped, members)]

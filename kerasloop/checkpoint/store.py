@@ -1,4 +1,4 @@
-"""How checkpoints reach the disk, so that a kill at any moment leaves the last one whole.
+"""The files of checkpoints, written so that a kill at any moment leaves the last one whole.
 
 Each file is written once, from its start to its end, and nothing is renamed. That is all that
 mounted buckets allow.
@@ -11,7 +11,6 @@ import json
 import os
 import pathlib
 import re
-import warnings
 import zlib
 from collections.abc import Iterator
 
@@ -20,6 +19,7 @@ import filelock
 from kerasloop.checkpoint import codec
 from kerasloop.checkpoint.migration import migrated
 from kerasloop.checkpoint.schema import VERSION, RunState
+from kerasloop.utils.checks import warn
 
 WEIGHTS, STATE, DATA, MANIFEST = "model.weights.h5", "state.json", "state.bin", "manifest.json"
 _UNFINISHED = "unfinished"  # Tells a save that was cut short from one that was damaged later.
@@ -40,7 +40,7 @@ class Saved:
 
 
 class DamageError(Exception):
-    """A checkpoint is not as it was written."""
+    """The error for a checkpoint that is not as it was written."""
 
 
 class Store:
@@ -68,10 +68,9 @@ class Store:
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
                     raise
-                warnings.warn(
+                warn(
                     f"The checkpoint folder '{self.directory}' cannot be locked "
-                    f"({error.strerror}). Make sure that no other run uses it.",
-                    stacklevel=2,
+                    f"({error.strerror}). Make sure that no other run uses it."
                 )
             yield
 
@@ -87,7 +86,7 @@ class Store:
                 faults.append(f"'{folder}': {error}.")
             else:
                 for fault in faults:
-                    warnings.warn(f"Skipping a damaged checkpoint: {fault}", stacklevel=2)
+                    warn(f"Skipping a damaged checkpoint: {fault}")
                 return saved
         if faults:
             raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.checkpoint.schema import ExtraWeights
 from kerasloop.checkpoint.store import WEIGHTS
-from kerasloop.variables import attribute_optimizers
+from kerasloop.updates.optimizers import attribute_optimizers
 
 
 class _InMemory(io.BytesIO):
@@ -23,7 +23,7 @@ class _InMemory(io.BytesIO):
 
 
 class Weights:
-    """Reads and restores all of a model's weights, and its optimizers' state."""
+    """A model's weights and its optimizers' state, as a checkpoint reads and restores them."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -50,8 +50,8 @@ class Weights:
 
     def _owners(self) -> list[Any]:
         """Leaves out layers without weights, so that adding one renumbers nothing."""
-        layers = [self._model, *_keras.sublayers(self._model)]
-        return [layer for layer in layers if layer.weights] + attribute_optimizers(self._model)
+        layers = [layer for layer in _keras.all_layers(self._model) if layer.weights]
+        return layers + attribute_optimizers(self._model)
 
     def _skipped(self) -> dict[int, dict[str, np.ndarray]]:
         """Keras skips attributes that are named like its own, such as `_layers`."""
@@ -68,9 +68,9 @@ class Weights:
     def _altered(self) -> dict[int, np.ndarray]:
         """A layer with LoRA, for one, saves its kernel with the factors merged in."""
         altered: set[int] = set()
-        for layer in [self._model, *_keras.sublayers(self._model)]:
-            if own := set(map(id, _keras.own_weights(layer))):
-                altered |= own - set(map(id, _written(layer).values()))
+        for layer in _keras.all_layers(self._model):
+            if direct := set(map(id, _keras.direct_weights(layer))):
+                altered |= direct - set(map(id, _written(layer).values()))
         weights = enumerate(self._model.weights)
         return {index: weight.numpy() for index, weight in weights if id(weight) in altered}
 

@@ -1,1 +1,1 @@
-"""Reading batches from whatever the user has."""
+"""Sources, which read the user's data as blocks of NumPy arrays, and the feed that holds them."""

@@ -1,4 +1,4 @@
-"""Data that is all at hand and can be indexed by row."""
+"""The source for arrays, and anything else that can be indexed by row."""
 
 import dataclasses
 import math
@@ -10,12 +10,12 @@ import keras
 import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
-from kerasloop.data.block import Block, Layout, content_of
+from kerasloop.data.block import BatchSpec, Block, content_of
 from kerasloop.data.dtypes import floatx
-from kerasloop.data.frames import flat_if_series
-from kerasloop.data.nesting import flatten
+from kerasloop.data.leaves import flat_if_series
 from kerasloop.data.rows import CompositeRows, by_rows
 from kerasloop.data.source import Position, Source
+from kerasloop.data.structure import flatten
 
 LIST_OF_BATCHES = (
     "A list is read as the inputs of one model. For a list of batches, pass `lambda: batches`."
@@ -30,7 +30,7 @@ class Table:
     def __init__(self, name: str, x: Any, y: Any, sample_weight: Any, flat_series: bool) -> None:
         self.may_be_batches = isinstance(x, list) and y is None
         leaves: list[Any] = []
-        self.skeleton = flatten(_packed(name, x, y, sample_weight), leaves)
+        self.structure = flatten(_packed(name, x, y, sample_weight), leaves)
         try:
             leaves = list(map(by_rows, map(flat_if_series, leaves) if flat_series else leaves))
         except (TypeError, ValueError) as error:
@@ -65,7 +65,7 @@ def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
 
 
 class ArraySource(Source):
-    """Gathers only the rows of one block at a time, so that nothing is copied or loaded whole."""
+    """Batches of a table's rows. It gathers a block at a time, and copies or loads no more."""
 
     shapes_vary = False
     runs_user_code = False
@@ -87,7 +87,7 @@ class ArraySource(Source):
         self.length = math.ceil(len(rows) / self._batch_size)
         self._shuffle = shuffle
         self._pass_order: np.ndarray | None = None
-        self._layouts: dict[int, Layout] = {}
+        self._specs: dict[int, BatchSpec] = {}
         if shuffle:
             self._shuffle_passes()
 
@@ -95,8 +95,8 @@ class ArraySource(Source):
         start = self.index * self._batch_size
         left = len(self._rows) - start
         rows = min(self._batch_size, left)
-        block = Block.empty(self._layout(rows), self.index)
-        block.size = min(count, block.layout.capacity, left // rows)
+        block = Block.empty(self._spec(rows), self.index)
+        block.size = min(count, block.spec.capacity, left // rows)
         chosen = self._chosen(start, start + block.size * rows)
         for column, array in zip(block.columns, self._table.arrays, strict=True):
             if isinstance(array, CompositeRows):
@@ -141,17 +141,17 @@ class ArraySource(Source):
         places = np.append(self._order(full, salt=1) if self.moves_chunks else range(full), full)
         return order[np.argsort(places[order // self._batch_size], kind="stable")]
 
-    def _layout(self, rows: int) -> Layout:
-        if rows not in self._layouts:
+    def _spec(self, rows: int) -> BatchSpec:
+        if rows not in self._specs:
             sample = [
                 array[0:rows]
                 if isinstance(array, CompositeRows)
                 else np.empty((rows, *array.shape[1:]), array.dtype)
                 for array in self._table.arrays
             ]
-            layout = Layout.of(self._table.skeleton, sample)
-            self._layouts[rows] = dataclasses.replace(layout, kinds=tuple(map(_cast, layout.kinds)))
-        return self._layouts[rows]
+            spec = BatchSpec.of(self._table.structure, sample)
+            self._specs[rows] = dataclasses.replace(spec, dtypes=tuple(map(_cast, spec.dtypes)))
+        return self._specs[rows]
 
 
 def _sample(array: Any, rows: range) -> list[range]:
@@ -164,11 +164,11 @@ def _sample(array: Any, rows: range) -> list[range]:
     return [rows[start : start + length] for start in range(0, len(rows), stride)]
 
 
-def _cast(kind: Any) -> Any:
-    if not isinstance(kind, np.dtype):
-        return kind
+def _cast(dtype: Any) -> Any:
+    if not isinstance(dtype, np.dtype):
+        return dtype
     # "V" is how NumPy sees bfloat16.
-    return floatx() if kind.kind in "fV" else kind.newbyteorder("=")
+    return floatx() if dtype.kind in "fV" else dtype.newbyteorder("=")
 
 
 def _gather(array: Any, chosen: slice | np.ndarray, batches: np.ndarray) -> None:

@@ -1,15 +1,15 @@
-"""Batches of one shape, stacked so that one compiled call can run them all."""
+"""Blocks: batches of one shape, stacked so that one compiled call can run them all."""
 
 import dataclasses
 import functools
 import math
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from kerasloop.data.nesting import Skeleton, unflatten
+from kerasloop.backend import backend
+from kerasloop.data.structure import Structure
 
 MAX_BLOCK_STEPS = 512
 MAX_BLOCK_BYTES = 4 << 20
@@ -18,16 +18,16 @@ Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """All that a batch is, but for its values."""
+class BatchSpec:
+    """The structure, shapes and dtypes of a batch."""
 
-    skeleton: Skeleton
+    structure: Structure
     shapes: tuple[Shape, ...]
-    kinds: tuple[Any, ...]  # A NumPy dtype, or the spec of a ragged or sparse tensor, less sizes.
+    dtypes: tuple[Any, ...]  # A NumPy dtype, or the backend's `composite_dtype`.
 
     @classmethod
-    def of(cls, skeleton: Skeleton, leaves: list[Any]) -> "Layout":
-        return cls(skeleton, tuple(tuple(x.shape) for x in leaves), tuple(map(_kind, leaves)))
+    def of(cls, structure: Structure, leaves: list[Any]) -> "BatchSpec":
+        return cls(structure, tuple(tuple(x.shape) for x in leaves), tuple(map(_dtype, leaves)))
 
     @property
     def rows(self) -> int:
@@ -35,7 +35,7 @@ class Layout:
 
     @functools.cached_property
     def stacks(self) -> bool:
-        return all(map(_stacks, self.kinds))
+        return all(map(_stacks, self.dtypes))
 
     @functools.cached_property
     def capacity(self) -> int:
@@ -43,66 +43,44 @@ class Layout:
         if not self.stacks:
             return 1
         nbytes = sum(
-            math.prod(filter(None, shape)) * kind.itemsize
-            for shape, kind in zip(self.shapes, self.kinds, strict=True)
+            math.prod(filter(None, shape)) * dtype.itemsize
+            for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
         )
         return max(1, min(MAX_BLOCK_STEPS, MAX_BLOCK_BYTES // nbytes))
 
-    def specs(self) -> list[tf.TypeSpec]:
-        return list(map(_spec, self.shapes, self.kinds))
-
 
 def content_of(leaves: list[Any]) -> bytes:
-    arrays = map(np.asarray, tf.nest.flatten(leaves, expand_composites=True))
+    arrays = (np.asarray(part) for leaf in leaves for part in backend().to_components(leaf))
     return b"".join(a.tobytes() if _stacks(a.dtype) else repr(a.tolist()).encode() for a in arrays)
 
 
-def _stacks(kind: Any) -> bool:
-    return isinstance(kind, np.dtype) and kind.kind != "O"
+def _stacks(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind != "O"
 
 
-def _kind(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype
-    return _spec((None,) * len(leaf.shape), tf.type_spec_from_value(leaf))
+def _dtype(leaf: Any) -> Any:
+    return leaf.dtype if isinstance(leaf, np.ndarray) else backend().composite_dtype(leaf)
 
 
-def _spec(shape: Shape, kind: Any) -> tf.TypeSpec:
-    if isinstance(kind, tf.RaggedTensorSpec):
-        return tf.RaggedTensorSpec(shape, kind.dtype, kind.ragged_rank, kind.row_splits_dtype)
-    if isinstance(kind, tf.SparseTensorSpec):
-        return tf.SparseTensorSpec(shape, kind.dtype)
-    return tf.TensorSpec(shape, tf.as_dtype(kind))
-
-
-def _column(capacity: int, shape: Any, kind: Any) -> Any:
-    return np.empty((capacity, *shape), kind) if isinstance(kind, np.dtype) else [None] * capacity
-
-
-def _padded(batches: np.ndarray, missing: int) -> tf.Tensor:
-    if not missing:
-        return tf.constant(batches)
-    flat = tf.constant(batches.reshape(len(batches), batches[0].size))
-    return tf.reshape(
-        tf.pad(flat, [[0, missing], [0, 0]]), (len(batches) + missing, *batches.shape[1:])
-    )
+def _column(capacity: int, shape: Any, dtype: Any) -> Any:
+    return np.empty((capacity, *shape), dtype) if isinstance(dtype, np.dtype) else [None] * capacity
 
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    """The first `size` entries of each column are batches; the rest is unused memory."""
+    """Batches of one spec, with a column for each leaf. The first `size` entries are in use."""
 
-    layout: Layout
+    spec: BatchSpec
     columns: list[Any]
     size: int = 0
     first: int = 0  # The index of the first batch in its pass.
-    marks: list[Any] = dataclasses.field(default_factory=list)  # The source's state after each.
-    _stacked: dict[bool, list[tf.Tensor]] = dataclasses.field(default_factory=dict, init=False)
+    iterator_states: list[Any] = dataclasses.field(default_factory=list)  # After each batch.
+    tensors: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)  # The backend's.
 
     @classmethod
-    def empty(cls, layout: Layout, first: int, capacity: int | None = None) -> "Block":
-        column = functools.partial(_column, capacity or layout.capacity)
-        return cls(layout, list(map(column, layout.shapes, layout.kinds)), first=first)
+    def empty(cls, spec: BatchSpec, first: int, capacity: int | None = None) -> "Block":
+        column = functools.partial(_column, capacity or spec.capacity)
+        return cls(spec, list(map(column, spec.shapes, spec.dtypes)), first=first)
 
     def append(self, leaves: list[Any]) -> None:
         """Copies the values, since a source may reuse its arrays."""
@@ -111,27 +89,11 @@ class Block:
         self.size += 1
 
     def copy(self, start: int, stop: int) -> "Block":
-        block = Block.empty(self.layout, self.first + start, stop - start)
+        block = Block.empty(self.spec, self.first + start, stop - start)
         for target, column in zip(block.columns, self.columns, strict=True):
             target[: stop - start] = column[start:stop]
-        block.size, block.marks = stop - start, self.marks[start:stop]
+        block.size, block.iterator_states = stop - start, self.iterator_states[start:stop]
         return block
-
-    def stacked(self, padded: bool) -> list[tf.Tensor]:
-        """Returns the columns as tensors, of the layout's capacity if they are `padded`."""
-        if padded not in self._stacked:  # A block with batch hooks is run a step at a time.
-            missing = self.layout.capacity - self.size if padded else 0
-            self._stacked[padded] = [_padded(c[: self.size], missing) for c in self.columns]
-        return self._stacked[padded]
-
-    def tensors(self, index: int) -> list[Any]:
-        return [
-            tf.constant(column[index]) if isinstance(column, np.ndarray) else column[index]
-            for column in self.columns
-        ]
-
-    def batch(self, index: int) -> Any:
-        return unflatten(self.layout.skeleton, iter(self.tensors(index)))
 
     @functools.cached_property
     def finite_batches(self) -> int:
@@ -148,3 +110,11 @@ class Block:
 
     def fingerprint(self, index: int) -> int:
         return zlib.crc32(self.content(index))
+
+
+class BlockSlice(NamedTuple):
+    """The batches of a block that run next."""
+
+    block: Block
+    start: int
+    stop: int

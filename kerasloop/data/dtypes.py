@@ -1,11 +1,12 @@
 """Choosing one dtype for values of several, so that no integer loses a digit unnoticed."""
 
 import reprlib
-import warnings
 from collections.abc import Callable, Collection
 
 import keras
 import numpy as np
+
+from kerasloop.utils.checks import warn
 
 
 def floatx() -> np.dtype:
@@ -30,11 +31,10 @@ def common_dtype(dtypes: Collection[np.dtype], too_large: Callable[[], str | Non
     common = np.result_type(*dtypes)
     kinds = {dtype.kind for dtype in dtypes}
     if common.kind == "f" and kinds & {"i", "u"} and (which := too_large()):
-        warnings.warn(
+        warn(
             f"The integers in {which} lose digits, since they share an array with other kinds "
             f"of number and so become {floatx()}. If they are ids, give them an input of their "
-            "own.",
-            stacklevel=2,
+            "own."
         )
     elif common.kind in "iu" and "b" in kinds and not too_large():
         return floatx()  # Counts beside dummies are features, and many layers need floats.

@@ -1,4 +1,4 @@
-"""`keras.utils.PyDataset`, with its workers."""
+"""The source for `keras.utils.PyDataset`, with its workers."""
 
 import collections
 import concurrent.futures
@@ -12,21 +12,19 @@ import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block
-from kerasloop.data.nesting import Skeleton
 from kerasloop.data.source import Position
-from kerasloop.data.streams import Expectations, StreamSource
-from kerasloop.overrides import users_class_defines
+from kerasloop.data.streams import BatchRules, StreamSource
+from kerasloop.data.structure import Structure
+from kerasloop.utils.introspection import overrides_any
 
 _dataset_of_this_worker: Any = None
 
 
 class PyDatasetSource(StreamSource):
-    """Reads batches by index, so it can shuffle them."""
+    """A `PyDataset`. It is read by index, so its batches can be shuffled."""
 
-    def __init__(
-        self, name: str, data: keras.utils.PyDataset, expectations: Expectations, shuffle: bool
-    ) -> None:
-        super().__init__(name, data, expectations)
+    def __init__(self, name: str, data: Any, rules: BatchRules, shuffle: bool) -> None:
+        super().__init__(name, data, rules)
         self.reads_in_background = data.workers > 1 and not data.use_multiprocessing
         if shuffle and not self.endless:
             self._shuffle_passes()
@@ -48,7 +46,7 @@ class PyDatasetSource(StreamSource):
     def is_moved_by_others(self) -> bool:
         """`predict` and `evaluate` call its hooks."""
         hooks = "on_epoch_begin", "on_epoch_end"
-        return self.replays and users_class_defines(type(self.data).__mro__, *hooks)
+        return self.replays and overrides_any(type(self.data).__mro__, *hooks)
 
     def _measure(self) -> tuple[int | None, bool]:
         length = self.data.num_batches
@@ -68,8 +66,8 @@ class PyDatasetSource(StreamSource):
             return _from_workers(self.data, iter(indices))
         return (self.data[index] for index in indices)
 
-    def _take_apart(self, batch: Any) -> tuple[Skeleton, list[Any]]:
-        packs = self._expectations.packs_arrays and isinstance(batch, np.ndarray)
+    def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
+        packs = self._rules.packs_arrays and isinstance(batch, np.ndarray)
         return super()._take_apart((batch,) if packs else batch)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerasloop import _keras
+from kerasloop.backend import backend
 
 States = dict[str, Any]
 
@@ -52,7 +53,7 @@ def restore(states: States) -> None:
 @contextlib.contextmanager
 def noting_draws(drawn_from: set[str]) -> Iterator[None]:
     """Adds the names of the generators that are drawn from meanwhile."""
-    readers = _numpy_state, random.getstate, _keras.eager_seed_state
+    readers = _numpy_state, random.getstate, backend().random_state
     before = [read() for read in readers]
     try:
         yield
@@ -62,7 +63,7 @@ def noting_draws(drawn_from: set[str]) -> Iterator[None]:
 
 
 class SourceRandomness:
-    """Surrounds every call into a source.
+    """The random generators that a source sees while it is read.
 
     A source gets a global Keras seed generator of its own, since a step that runs meanwhile may
     use the real one. A `private` source, as for validation, also gets its own streams of NumPy's
@@ -74,14 +75,14 @@ class SourceRandomness:
         self.drawn_from: set[str] = set()  # The global generators that the source uses.
         self.is_private = private is not None
         self._seed_generator = None
-        self._own: States | None = None
+        self._private: States | None = None
         if private is not None:
-            self.origin = self._own = _derived(private)
+            self.origin = self._private = _derived(private)
 
     def begin_at(self, origin: States) -> None:
         self.origin = origin
         if self.is_private:
-            self._own = origin
+            self._private = origin
         else:
             restore(origin)
 
@@ -90,19 +91,19 @@ class SourceRandomness:
         self.origin = self.origin or capture()
         outer_seeds = _keras.swap_global_seed_generator(self._seed_generator)
         try:
-            with self._own_streams() if self.is_private else noting_draws(self.drawn_from):
+            with self._private_streams() if self.is_private else noting_draws(self.drawn_from):
                 yield
         finally:
             self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
 
     @contextlib.contextmanager
-    def _own_streams(self) -> Iterator[None]:
+    def _private_streams(self) -> Iterator[None]:
         outer = capture()
-        restore(self._own or {})
+        restore(self._private or {})
         try:
             yield
         finally:
-            self._own = capture()
+            self._private = capture()
             restore(outer)
 
 

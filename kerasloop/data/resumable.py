@@ -4,20 +4,20 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kerasloop.checkpoint.schema import DataSignature, FeedState, Generators, LastPass
 from kerasloop.data import randomness
 from kerasloop.data.block import Block
 from kerasloop.data.feed import Feed
-from kerasloop.data.narrowing import narrowed
 from kerasloop.data.source import Position, Replay, Source
+from kerasloop.data.transforms import narrowed
+from kerasloop.utils.checks import warn
 
 
 class Leftover(NamedTuple):
-    """What a call that stopped early leaves of a one-shot iterator."""
+    """The batches that a call which stopped early has read from a one-shot iterator."""
 
     blocks: list[Block]  # Read ahead, and never run.
     batches_used: int
@@ -25,25 +25,27 @@ class Leftover(NamedTuple):
 
 
 class ResumableFeed(Feed):
-    """Describes the place after the last batch that was used, and finds it again."""
+    """A feed that describes the place after the last batch that was used, and finds it again."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.is_afresh = False  # A resume has started it again, and not where it was.
         self._expected: int | None = None  # The fingerprint of the first batch after a resume.
-        self._has_failed = False
+        self._has_failed = self._was_interrupted = False
         self._read_seconds = 0.0
         self._pass_origin: Generators | None = None
         self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None}
 
     def leftover(self) -> Leftover | None:
         """Returns what a later call with the same one-shot iterator needs, to lose no batch."""
-        blocks = list(self._queue)
-        if self.source.restarts or self.exhausted or not (blocks or self.source.keeps_marks):
+        blocks = list(self.buffer.blocks)
+        if self.source.restarts or self.exhausted or not (blocks or self.source.tracks_position):
             return None
-        if self._offset:
-            blocks[0] = blocks[0].copy(self._offset, blocks[0].size)
-        return Leftover(blocks, self._position.index, self._last_used)
+        if self.buffer.offset:
+            blocks[0] = blocks[0].copy(self.buffer.offset, blocks[0].size)
+        # A signal may have cost the iterator a batch, and then it does not stand at the position.
+        last_used = None if self._was_interrupted else self._last_used
+        return Leftover(blocks, self._position.index, last_used)
 
     def begin_with(self, leftover: Leftover, saved: FeedState | None) -> None:
         # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
@@ -57,23 +59,20 @@ class ResumableFeed(Feed):
             self._enqueue(dataclasses.replace(block, first=self.source.index))
             self.source.index += block.size
 
-    def keep_position(self) -> None:
-        self.source.keeps_marks = True
-
     def signature(self) -> DataSignature:
         return {"batch_size": self._first_rows, **self.source.signature()}
 
     def state(self) -> FeedState:
-        mark = self._position.mark
-        if mark is not None and not self._is_ahead():
+        iterator_state = self._position.iterator_state
+        if iterator_state is not None and not self._is_ahead():
             with self._in_source():  # A callback may have changed the source since its last batch.
-                mark = self._mark()
+                iterator_state = self._iterator_state()
         return {
             "passes": self._position.passes,
             "index": self._position.index,
             "batches_used": self._used,
             "exhausted": self.exhausted,
-            "mark": mark,
+            "mark": iterator_state,
             "fingerprint": self._fingerprint(self._last_used),
             "next_fingerprint": self._next_fingerprint(),
             "order_seed": self.source.order_seed,
@@ -116,9 +115,10 @@ class ResumableFeed(Feed):
         if not state["batches_used"]:
             return True
         position, has_skipped = Position(state["passes"], state["index"], state["mark"]), False
-        self._use_queue_up_to(position)
-        if not self._queue or position.mark is not None:
-            self._drop_queue()
+        self._use_buffer_up_to(position)
+        if not self.buffer or position.iterator_state is not None:
+            self.buffer.clear()
+            self._error = None
             with self._in_source():
                 if self.source.replays:
                     has_skipped = _reach_pass(self.source, state["last_pass"], replay, seen)
@@ -138,10 +138,9 @@ class ResumableFeed(Feed):
             else "Call `keras.utils.set_random_seed` before you make it and seed any generator of "
             "its own"
         )
-        warnings.warn(
+        warn(
             f"This resume is not exact: read again, {self.source.name} did not give the same "
-            f"batches. {cure}, or give it `state_dict()` and `load_state_dict()`.",
-            stacklevel=2,
+            f"batches. {cure}, or give it `state_dict()` and `load_state_dict()`."
         )
         return False
 
@@ -153,7 +152,7 @@ class ResumableFeed(Feed):
         self._last_pass = {"number": passes, "batches": index, "origin": self._pass_origin}
 
     def _end_pass(self) -> None:
-        if self.source.keeps_marks and self.source.replays:
+        if self.source.tracks_position and self.source.replays:
             with self._in_source():
                 self._pass_origin = randomness.capture()
         super()._end_pass()
@@ -169,8 +168,8 @@ class ResumableFeed(Feed):
         try:
             with super()._in_source():
                 yield
-        except BaseException:
-            self._has_failed = True
+        except BaseException as error:
+            self._has_failed, self._was_interrupted = True, not isinstance(error, Exception)
             raise
         finally:
             self._read_seconds += time.monotonic() - started
@@ -179,7 +178,7 @@ class ResumableFeed(Feed):
 
     def _is_ahead(self) -> bool:
         """Tells whether the source has moved past the position."""
-        return bool(self._queue or self._error or self._has_failed or self.source.drained)
+        return bool(self.buffer or self._error or self._has_failed or self.source.drained)
 
     def _generators_read_ahead(self) -> set[str]:
         """Returns the global generators that the source may have moved past the position."""
@@ -189,24 +188,23 @@ class ResumableFeed(Feed):
 
     def _next_fingerprint(self) -> int | None:
         """A batch that was read ahead can show whether a source's own state is enough."""
-        if self._queue and self._position.mark is not None:
-            return self._queue[0].fingerprint(self._offset)
+        if self.buffer and self._position.iterator_state is not None:
+            return self.buffer.blocks[0].fingerprint(self.buffer.offset)
         return None
 
     def _check_expected(self, block: Block) -> None:
         expected, self._expected = self._expected, None
         if expected is not None and expected not in _fingerprints(block, 0):
-            warnings.warn(
+            warn(
                 f"This resume is not exact: after `load_state_dict`, {self.source.name} did not "
                 "go on with the same batch. Its state must count the batch just drawn and hold "
-                "its random generators, and `__iter__` must not rewind it.",
-                stacklevel=2,
+                "its random generators, and `__iter__` must not rewind it."
             )
 
-    def _use_queue_up_to(self, position: Position) -> None:
+    def _use_buffer_up_to(self, position: Position) -> None:
         end = math.inf if position.passes else position.index
-        while self._queue and (at := self._queue[0].first + self._offset) < end:
-            self.use(int(min(self._queue[0].size - self._offset, end - at)))
+        while self.buffer and (at := self.buffer.blocks[0].first + self.buffer.offset) < end:
+            self.use(int(min(self.buffer.blocks[0].size - self.buffer.offset, end - at)))
 
     def _fingerprint(self, used: tuple[Block, int] | None) -> int | None:
         return used[0].fingerprint(used[1]) if used and self.source.replays else None

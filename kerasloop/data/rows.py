@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
+import keras
 import numpy as np
-import tensorflow as tf
 
 from kerasloop import _keras
+from kerasloop.backend import backend
 from kerasloop.data.block import MAX_BLOCK_STEPS
-from kerasloop.data.dtypes import floatx
-from kerasloop.data.frames import FrameRows
-from kerasloop.data.leaves import as_leaf, is_scipy
-from kerasloop.data.nesting import COMPOSITES
+from kerasloop.data.leaves import FrameRows, as_leaf, is_scipy
 
 _PAGE_BYTES = 256 << 10
 
@@ -25,7 +23,7 @@ def by_rows(value: Any) -> Any:
     if _is_stored(value):
         return StoredRows(value)
     leaf = as_leaf(value)
-    return CompositeRows(leaf) if isinstance(leaf, COMPOSITES) else leaf
+    return CompositeRows(leaf) if backend().is_composite(leaf) else leaf
 
 
 def _is_stored(value: Any) -> bool:
@@ -40,7 +38,7 @@ def _is_stored(value: Any) -> bool:
 
 
 class StoredRows:
-    """An array on disk, such as h5py's or Zarr's."""
+    """The rows of an array on disk, such as h5py's or Zarr's."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
@@ -61,12 +59,13 @@ class StoredRows:
 
 
 class CompositeRows:
-    """A ragged or sparse array. Its floats become `floatx`, as in `fit`."""
+    """The rows of a ragged or sparse array. Its floats become `floatx`, as in `fit`."""
 
     def __init__(self, array: Any) -> None:
         self.shape = array.shape
         self._array = array.tocsr() if is_scipy(array) else _keras.sliceable(array)
 
-    def __getitem__(self, rows: slice | np.ndarray) -> tf.RaggedTensor | tf.SparseTensor:
+    def __getitem__(self, rows: slice | np.ndarray) -> Any:
         leaf = as_leaf(self._array[rows])
-        return tf.cast(leaf, floatx()) if leaf.dtype.is_floating else leaf
+        is_float = keras.backend.is_float_dtype(leaf.dtype)
+        return keras.ops.cast(leaf, keras.config.floatx()) if is_float else leaf

@@ -1,4 +1,4 @@
-"""What the loop needs from any kind of data."""
+"""The base class of all sources."""
 
 import abc
 import dataclasses
@@ -13,23 +13,23 @@ from kerasloop.data.block import Block
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """The place just after a batch."""
+    """The place in a source just after a batch."""
 
     passes: int = 0
     index: int = 0
-    mark: Any = None  # The source's own state there, if it has one.
+    iterator_state: Any = None  # If the source can save its position.
 
 
 class Replay(NamedTuple):
-    """How to read a source again, up to a saved position."""
+    """The terms on which a source is read again, up to a saved position."""
 
     pass_limit: float  # The most batches that the saved run took from one pass.
     skips: Callable[[], bool]  # Whether to skip the earlier passes that are left.
-    report: Callable[[int], None]  # Hears of each number of batches that is read again.
+    report: Callable[[int], None]  # Gets each number of batches that is read again.
 
 
 class Source(abc.ABC):
-    """Gives batches pass after pass, and knows where it is."""
+    """An iterator over the user's data, which gives blocks pass after pass and knows its place."""
 
     length: int | None = None  # Batches in a pass, as far as is known.
     endless = False
@@ -39,7 +39,7 @@ class Source(abc.ABC):
     runs_user_code = True
     reads_in_background = False  # On threads of its own, however little is asked of it.
     may_be_batches = False  # A list of arrays, which the user may have meant as batches.
-    keeps_marks = False  # Set when a checkpoint may ask for a position.
+    tracks_position = False  # Set when a checkpoint may ask for a position.
     order_seed: int | None = None  # Set if the source is shuffled here.
     moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
 
@@ -63,7 +63,7 @@ class Source(abc.ABC):
     def end_pass(self) -> None:
         self.passes, self.index, self.drained = self.passes + 1, 0, False
 
-    def mark(self) -> Any:
+    def iterator_state(self) -> Any:
         return None
 
     def skim(self, pass_limit: float) -> None:
@@ -75,7 +75,7 @@ class Source(abc.ABC):
         return {"batches": self.length}
 
     def checksum(self) -> int | None:
-        """Returns one of the contents, if they are at hand."""
+        """Returns a checksum of the contents, if they are in memory or on disk."""
         return None
 
     def is_moved_by_others(self) -> bool:

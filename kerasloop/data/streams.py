@@ -1,4 +1,4 @@
-"""Data that comes one batch after another: iterators, iterables and functions that make them."""
+"""The source for batches that come one after another."""
 
 import copy
 import dataclasses
@@ -6,7 +6,6 @@ import itertools
 import operator
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,11 +13,11 @@ import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data import randomness
-from kerasloop.data.block import Block, Layout, Shape
-from kerasloop.data.frames import flat_if_series
-from kerasloop.data.leaves import as_leaf
-from kerasloop.data.nesting import Skeleton, describe, flatten, is_tuple, leaf_count
+from kerasloop.data.block import BatchSpec, Block, Shape
+from kerasloop.data.leaves import as_leaf, flat_if_series
 from kerasloop.data.source import Position, Source
+from kerasloop.data.structure import Structure, describe, flatten, is_tuple, leaf_count
+from kerasloop.utils.checks import warn
 
 ENDLESS_LENGTH = 2**40  # Libraries write "endless" as `sys.maxsize`, and then divide it by batches.
 _END = object()
@@ -26,8 +25,8 @@ _REPLAY_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Expectations:
-    """What the model wants of a batch."""
+class BatchRules:
+    """The rules that a model sets for the batches of a stream."""
 
     rows_match: bool  # Targets and weights need a row for each row of the inputs.
     packs_arrays: bool  # A `PyDataset`'s bare array `x` becomes `(x,)`, as in `fit`.
@@ -35,9 +34,9 @@ class Expectations:
 
 
 class StreamSource(Source):
-    """An iterator lasts one pass. An iterable or a function is asked again for each."""
+    """An iterator, which lasts one pass, or an iterable or a function, asked again for each."""
 
-    def __init__(self, name: str, data: Any, expectations: Expectations) -> None:
+    def __init__(self, name: str, data: Any, rules: BatchRules) -> None:
         super().__init__(name)
         self.data = data
         self.restarts = not isinstance(data, Iterator)
@@ -45,9 +44,9 @@ class StreamSource(Source):
         self.endless |= (length or 0) >= ENDLESS_LENGTH
         self.length = None if self.endless else length
         self.replays = not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict"))
-        self._expectations = expectations
+        self._rules = rules
         self._iterator: Iterator[Any] | None = None
-        self._skeleton: Skeleton = None
+        self._structure: Structure = None
         self._first_length = length
         self._loaded_at = Position()  # Where a state was loaded.
         self._rest_of_loaded_pass = 0  # The batches that came after that place.
@@ -55,28 +54,28 @@ class StreamSource(Source):
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
         iterator = self._current_iterator()
-        marking = self.keeps_marks and not self.replays
+        tracks_state = self.tracks_position and not self.replays
         block, block_form = None, None
         for _ in range(count):
             batch = next(iterator, _END)
             if batch is _END:
                 self.drained = True
                 return
-            skeleton, leaves = self._take_apart(batch)
-            form = skeleton, [(leaf.shape, leaf.dtype) for leaf in leaves]
+            structure, leaves = self._take_apart(batch)
+            form = structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
             changed = block is not None and form != block_form
             if block is None or changed:
-                layout = self._checked_layout(skeleton, leaves)
-                if not layout.rows:  # Loops such as `range(rows // size + 1)` end on one.
+                spec = self._checked_spec(structure, leaves)
+                if not spec.rows:  # Loops such as `range(rows // size + 1)` end on one.
                     self.index += 1
                     return
-                block, block_form = Block.empty(layout, self.index, 1 if changed else None), form
+                block, block_form = Block.empty(spec, self.index, 1 if changed else None), form
                 into.append(block)
-            if marking:
-                block.marks.append(self.mark())
+            if tracks_state:
+                block.iterator_states.append(self.iterator_state())
             block.append(leaves)
             self.index += 1
-            if changed or block.size == block.layout.capacity or time.perf_counter() > deadline:
+            if changed or block.size == block.spec.capacity or time.perf_counter() > deadline:
                 return
 
     def end_pass(self) -> None:
@@ -91,7 +90,7 @@ class StreamSource(Source):
             self._iterator.close()  # type: ignore[union-attr]
         self._iterator = None
 
-    def mark(self) -> Any:
+    def iterator_state(self) -> Any:
         if self.replays:
             return None
         return {"state": copy.deepcopy(self._state()), "generators": randomness.capture()}
@@ -99,12 +98,12 @@ class StreamSource(Source):
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
         if self.replays:
             self._replay(position, pass_limit, seen)
-        elif position.mark is not None:
+        elif position.iterator_state is not None:
             self.close()
             self.passes, self.index, self.drained = position.passes, position.index, False
             self._loaded_at = position
-            self._load_state(position.mark["state"])
-            randomness.restore(position.mark["generators"])
+            self._load_state(position.iterator_state["state"])
+            randomness.restore(position.iterator_state["generators"])
 
     def skim(self, pass_limit: float) -> None:
         """Draws one batch, since a generator's code runs only then."""
@@ -189,52 +188,51 @@ class StreamSource(Source):
         if later_passes == 0:
             self._rest_of_loaded_pass = self.index - self._loaded_at.index
         elif later_passes == 1 and self.index == self._rest_of_loaded_pass > 0:
-            warnings.warn(
+            warn(
                 f"This resume is not exact: a whole pass of {self.name} gave only the {self.index} "
                 "batches that were left of the resumed one. A state from `load_state_dict` must "
-                "apply to the next `__iter__` alone.",
-                stacklevel=2,
+                "apply to the next `__iter__` alone."
             )
 
     def _where(self) -> str:
         return f"batch {self.index} of {self.name}"
 
-    def _take_apart(self, batch: Any) -> tuple[Skeleton, list[Any]]:
+    def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
         leaves: list[Any] = []
         try:
-            skeleton = flatten(batch, leaves)
-            if self._expectations.flat_series:
+            structure = flatten(batch, leaves)
+            if self._rules.flat_series:
                 leaves = list(map(flat_if_series, leaves))
-            return skeleton, list(map(as_leaf, leaves))
+            return structure, list(map(as_leaf, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 
-    def _checked_layout(self, skeleton: Skeleton, leaves: list[Any]) -> Layout:
+    def _checked_spec(self, structure: Structure, leaves: list[Any]) -> BatchSpec:
         if not any(len(leaf.shape) for leaf in leaves):
             raise ValueError(
                 f"Expected arrays with a row for each sample, but {self._where()} has none: "
-                f"{describe(skeleton)} with the values {leaves!r}."
+                f"{describe(structure)} with the values {leaves!r}."
             )
-        self._skeleton = self._skeleton or skeleton
-        if self._skeleton != skeleton:
+        self._structure = self._structure or structure
+        if self._structure != structure:
             raise ValueError(
                 f"All batches must have one structure, but {self._where()} is "
-                f"{describe(skeleton)} and those before it were {describe(self._skeleton)}."
+                f"{describe(structure)} and those before it were {describe(self._structure)}."
             )
-        layout = Layout.of(self._skeleton, leaves)  # The first batch gives a dict its order.
-        if self._expectations.rows_match and is_tuple(skeleton):
-            self._check_rows(layout)
-        return dataclasses.replace(layout, kinds=tuple(map(_native, layout.kinds)))
+        spec = BatchSpec.of(self._structure, leaves)  # The first batch gives a dict its order.
+        if self._rules.rows_match and is_tuple(structure):
+            self._check_rows(spec)
+        return dataclasses.replace(spec, dtypes=tuple(map(_native, spec.dtypes)))
 
-    def _check_rows(self, layout: Layout) -> None:
-        _, _, parts = layout.skeleton
+    def _check_rows(self, spec: BatchSpec) -> None:
+        _, _, parts = spec.structure
         if len(parts) > 3:
             raise ValueError(
                 "Expected `x`, `(x, y)` or `(x, y, sample_weight)`, but "
                 f"{self._where()} has {len(parts)} parts."
             )
         count = leaf_count(parts[0])
-        inputs, others = _row_counts(layout.shapes[:count]), _row_counts(layout.shapes[count:])
+        inputs, others = _row_counts(spec.shapes[:count]), _row_counts(spec.shapes[count:])
         # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
         if len(inputs) == 1 and others - inputs:
             raise ValueError(
@@ -243,8 +241,8 @@ class StreamSource(Source):
             )
 
 
-def _native(kind: Any) -> Any:
-    return kind.newbyteorder("=") if isinstance(kind, np.dtype) and not kind.isnative else kind
+def _native(dtype: Any) -> Any:
+    return dtype.newbyteorder("=") if isinstance(dtype, np.dtype) and not dtype.isnative else dtype
 
 
 def _row_counts(shapes: tuple[Shape, ...]) -> set[int]:

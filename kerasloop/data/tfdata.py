@@ -1,6 +1,5 @@
-"""`tf.data`, read many batches a call: one `next()` from Python costs more than a small step."""
+"""The source for `tf.data`. It reads in bulk, since one `next()` costs more than a small step."""
 
-import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -8,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasloop import _keras
-from kerasloop.data.block import Block, Layout
-from kerasloop.data.nesting import has_record, unflatten
+from kerasloop.data.block import BatchSpec, Block
 from kerasloop.data.source import Position
-from kerasloop.data.streams import ENDLESS_LENGTH, Expectations, StreamSource
+from kerasloop.data.streams import ENDLESS_LENGTH, BatchRules, StreamSource
+from kerasloop.data.structure import has_record, unflatten
+from kerasloop.utils.private import Private, attribute
 
+# Makes a variable that no trace defers and no strategy mirrors.
+_new_variable = Private("tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2")
 _FULL, _ENDED, _CHANGED = range(3)
 _ALIKE_BEFORE_BULK = 8  # So many batches of one shape suggest that more will follow.
 # Opening one of these stages opens its inputs at once.
@@ -25,17 +26,22 @@ _REPEATABLE |= {"TFRecord", "Unbatch", *_OPENS_INPUTS}
 
 
 class DatasetSource(StreamSource):
-    """Reads batch by batch until several have one shape, and then in bulk."""
+    """A `tf.data.Dataset`, read batch by batch until several have one shape, and then in bulk."""
 
     reads_in_background = True
 
-    def __init__(self, name: str, data: tf.data.Dataset, expectations: Expectations) -> None:
-        super().__init__(name, data, expectations)
+    def __init__(self, name: str, data: tf.data.Dataset, rules: BatchRules) -> None:
+        if isinstance(data, tf.distribute.DistributedDataset):
+            raise TypeError(
+                f"Received a distributed dataset as {name}. Pass the dataset of global batches "
+                "itself: `fit_custom` shares each batch among the replicas."
+            )
+        super().__init__(name, data, rules)
         specs = tf.nest.flatten(data.element_spec)
-        self._dense = all(isinstance(spec, tf.TensorSpec) for spec in specs)
-        if self._dense and any(spec.shape.rank and None in spec.shape[1:] for spec in specs):
+        self._dense = all(isinstance(leaf, tf.TensorSpec) for leaf in specs)
+        if self._dense and any(leaf.shape.rank and None in leaf.shape[1:] for leaf in specs):
             self.shapes_vary = True
-        self._layout: Layout | None = None
+        self._spec: BatchSpec | None = None
         self._alike = 0
         self._bulk: _Bulk | None = None
         self._odd_batches: list[Any] = []
@@ -46,9 +52,9 @@ class DatasetSource(StreamSource):
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         self._current_iterator()
         started, first = time.perf_counter(), self.index
-        if self._layout and self._alike >= _ALIKE_BEFORE_BULK and count > 1:
-            count = min(count, self._layout.capacity, int(seconds / self._batch_seconds) + 1)
-            self._read_bulk(into, self._layout, count)
+        if self._spec and self._alike >= _ALIKE_BEFORE_BULK and count > 1:
+            count = min(count, self._spec.capacity, int(seconds / self._batch_seconds) + 1)
+            self._read_bulk(into, self._spec, count)
         else:
             self._read_singly(into, min(count, _ALIKE_BEFORE_BULK), seconds)
         if self.index > first:
@@ -107,15 +113,15 @@ class DatasetSource(StreamSource):
         known = len(into)
         super().read(into, count, seconds)
         for block in into[known:]:
-            if block.layout != self._layout:
-                self._layout, self._alike = block.layout, 0
+            if block.spec != self._spec:
+                self._spec, self._alike = block.spec, 0
             # A `tf.function` cannot take an iterator of dataclasses.
-            if self._dense and block.layout.capacity > 1 and not has_record(block.layout.skeleton):
+            if self._dense and block.spec.capacity > 1 and not has_record(block.spec.structure):
                 self._alike += block.size
 
-    def _read_bulk(self, into: list[Block], layout: Layout, count: int) -> None:
-        if self._bulk is None or self._bulk.layout != layout:
-            self._bulk = _Bulk(layout)
+    def _read_bulk(self, into: list[Block], spec: BatchSpec, count: int) -> None:
+        if self._bulk is None or self._bulk.spec != spec:
+            self._bulk = _Bulk(spec)
         try:
             status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
         finally:
@@ -131,7 +137,7 @@ class DatasetSource(StreamSource):
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the dataset and all that it was made from."""
-    return [dataset, *(stage for one in _keras.inputs_of(dataset) for stage in _stages(one))]
+    return [dataset, *(stage for one in attribute(dataset, "_inputs")() for stage in _stages(one))]
 
 
 def _kind(stage: tf.data.Dataset) -> str:
@@ -144,44 +150,40 @@ def _is_repeatable(dataset: tf.data.Dataset) -> bool:
 
 def _moves_on_by_opening(dataset: tf.data.Dataset) -> bool:
     """A shuffle takes its next seed when it is opened, but opens its input only at a draw."""
-    kind, inputs = _kind(dataset), _keras.inputs_of(dataset)
+    kind, inputs = _kind(dataset), attribute(dataset, "_inputs")()
     if kind in _OPENS_INPUTS:
         return all(map(_moves_on_by_opening, inputs))
     return all(map(_is_repeatable, inputs if kind == "Shuffle" else [dataset]))
 
 
 class _Bulk:
-    """Batches collect in variables, which keep them even if the pipeline then fails."""
+    """Variables that collect batches, and keep them even if the pipeline then fails."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, spec: BatchSpec) -> None:
+        self.spec = spec
         with tf.device("CPU"):
-            self._size = _keras.plain_variable(initial_value=tf.constant(0))
+            self._size = _new_variable(None, initial_value=tf.constant(0))
             self._columns = [
-                _keras.plain_variable(initial_value=tf.zeros((layout.capacity, *shape), kind))
-                for shape, kind in zip(layout.shapes, layout.kinds, strict=True)
+                _new_variable(None, initial_value=tf.zeros((spec.capacity, *shape), kind))
+                for shape, kind in zip(spec.shapes, spec.dtypes, strict=True)
             ]
         # Nested like a batch, so that each leaf meets its own column in whatever order it comes.
-        self._nested = unflatten(layout.skeleton, iter(self._columns))
+        self._nested = unflatten(spec.structure, iter(self._columns))
 
     def fill(self, iterator: Any, count: int) -> tuple[int, list[tf.Tensor] | None]:
         columns = tf.nest.flatten(self._nested)
-        status, last = _filler()(iterator, columns, self._size, tf.constant(count))
+        status, last = _fill(iterator, columns, self._size, tf.constant(count))
         return int(status), tf.nest.flatten(last.get_value()) if status == _CHANGED else None
 
     def take(self, first: int) -> Block:
-        block = Block.empty(self.layout, first)
+        block = Block.empty(self.spec, first)
         block.size = int(self._size)
         for column, variable in zip(block.columns, self._columns, strict=True):
             column[: block.size] = variable.sparse_read(tf.range(block.size))
         return block
 
 
-@functools.cache
-def _filler() -> Any:
-    return tf.function(_fill, autograph=False)
-
-
+@tf.function(autograph=False)
 def _fill(iterator: Any, columns: list[tf.Variable], size: tf.Variable, count: tf.Tensor) -> Any:
     """Stores up to `count` batches. Returns why it stopped, and the last batch that it drew."""
 

@@ -1,1 +1,1 @@
-"""Several optimizers on one model."""
+"""Several optimizers on one model, and the step that runs them."""

@@ -1,9 +1,8 @@
-"""The one Keras optimizer that holds all the others."""
+"""The optimizer that `compile` makes of a dict. Saved files name this module."""
 
 import collections
 import re
 import types
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,56 +11,19 @@ import keras
 import numpy as np
 
 from kerasloop import _keras
-from kerasloop.checks import listed, wrong
+from kerasloop.updates.optimizers import build_for_indices, unwrapped, weight_indices
 from kerasloop.updates.ownership import WeightAt, method_name, owned_variables, selectors
 from kerasloop.updates.update import Update
+from kerasloop.utils.checks import error_message, listed, warn
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")  # What TensorFlow accepts as a scope's name.
 
 
-def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
-    return getattr(optimizer, "inner_optimizer", optimizer)
-
-
-def has_members(optimizer: keras.Optimizer) -> bool:
-    """Tells whether the optimizer holds several: a group, or Keras's `MultiOptimizer`."""
-    return hasattr(unwrapped(optimizer), "optimizers")
-
-
-def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Returns the optimizers of a group, or the single one, without any loss scaler."""
-    optimizer = unwrapped(optimizer)
-    return list(getattr(optimizer, "optimizers", [optimizer]))
-
-
-def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
-    """Returns each current rate, under the key that Keras's callbacks log it with."""
-    is_group = has_members(optimizer)
-    return {
-        "learning_rate" + f"_{one.name}" * is_group: float(np.asarray(one.learning_rate))
-        for one in members(optimizer)
-    }
-
-
-def weight_indices(model: keras.Model, optimizer: keras.Optimizer) -> list[int] | None:
-    """Returns which weights the optimizer was built for, if they are all the model's."""
-    indices = {id(weight): index for index, weight in enumerate(model.weights)}
-    found = [indices.get(id(variable), -1) for variable in _keras.trained_variables(optimizer)]
-    return found if found and -1 not in found else None
-
-
-def build_for_indices(model: keras.Model, optimizer: keras.Optimizer, indices: Any) -> None:
-    if not optimizer.built:
-        weights = model.weights
-        with _keras.scope_of(model):
-            optimizer.build([weights[index] for index in indices])
-
-
 @keras.saving.register_keras_serializable(package="kerasloop")
 class OptimizerGroup(keras.optimizers.Optimizer):
-    """Its `iterations` count steps.
+    """A Keras optimizer that holds the optimizers of several updates, and counts the steps.
 
-    The containers are no lists or dicts, so that Keras's saving does not walk into them: the
+    Its containers are no lists or dicts, so that Keras's saving does not walk into them: the
     group stores its members itself, by name, with the weights that each was built for.
     """
 
@@ -70,11 +32,11 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         self.updates = types.MappingProxyType(_checked(updates))
         self.scales_losses = scales_losses
         for name, update in self.updates.items():
-            unwrapped(update.optimizer).name = name  # The stock callbacks log rates by it.
+            unwrapped(update.optimizer).name = name  # The built-in callbacks log rates by it.
         self.by_name = types.MappingProxyType(
             {name: self._scaled(update.optimizer) for name, update in self.updates.items()}
         )
-        # Where the stock callbacks look for rates and moving averages.
+        # Where the built-in callbacks look for rates and moving averages.
         self.optimizers = collections.UserList(map(unwrapped, self.by_name.values()))
 
     def attach(self, model: keras.Model) -> None:
@@ -168,9 +130,14 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         return cls(updates, config["scales_losses"])
 
 
+def has_group(model: keras.Model) -> bool:
+    return isinstance(getattr(model, "optimizer", None), OptimizerGroup)
+
+
 def _checked(optimizers: Mapping[str, Any]) -> dict[str, Update]:
     if not optimizers:
-        raise ValueError(wrong("optimizer", "a dict with at least one optimizer", optimizers))
+        expected = "a dict with at least one optimizer"
+        raise ValueError(error_message("optimizer", expected, optimizers))
     updates: dict[str, Update] = {}
     for name, value in optimizers.items():
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
@@ -204,7 +171,7 @@ def _update_config(model: keras.Model, name: str, update: Update) -> dict[str, A
         named = update.loss if hasattr(update.loss, "__name__") else type(update.loss)
         config["function"] = keras.saving.get_registered_name(named)
         if keras.saving.get_registered_object(config["function"]) is not update.loss:
-            warnings.warn(_unregistered(name, config["function"]), stacklevel=2)
+            warn(_unregistered(name, config["function"]))
     return config
 
 

@@ -1,17 +1,18 @@
-"""Epoch means of what the updates' own losses return."""
+"""The logs of custom losses."""
 
 import math
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from kerasloop import _keras
-from kerasloop.checks import listed
+from kerasloop.backend import backend
+from kerasloop.utils.checks import listed
 
 
 class UpdateLogs:
-    """A mean for each update's loss, and for each other entry."""
+    """The epoch means of each update's loss, and of the other entries that a loss returns."""
 
     def __init__(self, model: keras.Model) -> None:
         self.trackers: dict[str, keras.metrics.Mean] = {}
@@ -26,7 +27,7 @@ class UpdateLogs:
         """
         is_loss = term is not None
         if key not in self.trackers:
-            with tf.init_scope(), _keras.scope_of(self._model):
+            with backend().outside_step(self._model):
                 self.trackers[key] = keras.metrics.Mean(name="mean")
             self.trackers[key].name = key  # Afterwards, since a scope's name cannot be any text.
         if self._writers.setdefault(key, (writer, is_loss)) != (writer, is_loss):
@@ -49,19 +50,17 @@ class UpdateLogs:
             results["loss"] = self._total()
         # A traced step has the same keys every time, so a mean of nothing has to be some number.
         return results | {
-            key: tf.where(tf.greater(self.trackers[key].count, 0), mean, math.nan)
+            key: ops.where(ops.greater(self.trackers[key].count, 0), mean, math.nan)
             for key, mean in means.items()
         }
 
-    def _total(self) -> tf.Tensor:
+    def _total(self) -> Any:
         terms: dict[Any, list[keras.metrics.Mean]] = {}
         for key, term in self._losses.items():
             terms.setdefault(term, []).append(self.trackers[key])
-        return tf.add_n(
-            [
-                tf.math.divide_no_nan(sum(m.total for m in means), sum(m.count for m in means))
-                for means in terms.values()
-            ]
+        return sum(
+            ops.divide_no_nan(sum(m.total for m in means), sum(m.count for m in means))
+            for means in terms.values()
         )
 
     def idle_keys(self, sums_losses: bool) -> set[str]:

@@ -1,25 +1,26 @@
-"""Which variables and which loss belong to each update."""
+"""The variables and the loss that belong to each update."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
 from kerasloop import _keras
-from kerasloop.checks import listed
-from kerasloop.overrides import users_class_defines
 from kerasloop.updates.update import Update
+from kerasloop.utils.checks import listed
+from kerasloop.utils.introspection import overrides_any
 
 DEFAULT = "default"
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightAt:
-    """How a saved model names a variable that was given as an object."""
+    """An index in `model.weights`, by which a saved model names a variable."""
 
     index: int
 
@@ -52,9 +53,8 @@ def loss_function(model: keras.Model, name: str, update: Update) -> Callable[...
                 f"Methods with 'loss' in their name: {listed(methods)}."
             )
     else:
-        function = (
-            loss if getattr(loss, "__self__", None) is model else functools.partial(loss, model)
-        )
+        is_bound = getattr(loss, "__self__", None) is model
+        function = loss if is_bound else functools.partial(loss, model)
     try:
         inspect.signature(function).bind("data", "training")
     except (TypeError, ValueError):
@@ -85,18 +85,13 @@ def owned_variables(
             f"the key {DEFAULT!r}, or add a key for them. {_on_offer(model)}"
         )
     owned = {name: [v for v in trainable if id(v) in claims[name]] for name in updates}
-    names = list(updates)
-    for index, first in enumerate(names):
-        for second in names[index + 1 :]:
-            shared = [variable for variable in owned[first] if id(variable) in claims[second]]
-            same_loss = loss_identity(model, updates[first]) == loss_identity(
-                model, updates[second]
+    for first, second in itertools.combinations(updates, 2):
+        shared = [variable for variable in owned[first] if id(variable) in claims[second]]
+        if shared and loss_identity(model, updates[first]) == loss_identity(model, updates[second]):
+            raise ValueError(
+                f"The updates {first!r} and {second!r} have the same loss, and both claim the "
+                f"variables {_paths(shared)}. {_on_offer(model)}"
             )
-            if shared and same_loss:
-                raise ValueError(
-                    f"The updates {first!r} and {second!r} have the same loss, and both claim the "
-                    f"variables {_paths(shared)}. {_on_offer(model)}"
-                )
     return owned
 
 
@@ -157,11 +152,11 @@ def _named_parts(model: keras.Model) -> list[tuple[str, Any]]:
 def _properties(model: keras.Model, only: str | None = None) -> list[tuple[str, Any]]:
     """Returns the values with weights of the properties that Keras's own layers do not have."""
     parts = []
-    for layer in [model, *_keras.sublayers(model)]:
+    for layer in _keras.all_layers(model):
         for name in [only] if only else dir(type(layer)):
             member = getattr(type(layer), name, None)
             is_property = isinstance(member, property | functools.cached_property)
-            if is_property and users_class_defines(type(layer).__mro__, name):
+            if is_property and overrides_any(type(layer).__mro__, name):
                 with contextlib.suppress(Exception):  # It may have no value yet.
                     parts.append((name, getattr(layer, name)))
     return [(name, part) for name, part in parts if _weight_ids(part)]

@@ -1,11 +1,11 @@
-"""What one optimizer moves, on which loss, and how often."""
+"""`Update`: what one optimizer moves, on which loss, and how often."""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from kerasloop.checks import whole, wrong
+from kerasloop.utils.checks import check_int, error_message
 
 
 class Update:
@@ -49,18 +49,17 @@ class Update:
         try:
             self.optimizer = keras.optimizers.get(optimizer)
         except ValueError:
-            raise ValueError(wrong("optimizer", expected, optimizer)) from None
+            raise ValueError(error_message("optimizer", expected, optimizer)) from None
         if self.optimizer is None:
-            raise TypeError(wrong("optimizer", expected, optimizer))
-        if isinstance(loss, keras.losses.Loss) or not (
-            loss is None or isinstance(loss, str) or callable(loss)
-        ):
+            raise TypeError(error_message("optimizer", expected, optimizer))
+        is_function = callable(loss) and not isinstance(loss, keras.losses.Loss)
+        if not (is_function or isinstance(loss, str | None)):
             expected = "a method of the model, its name, or a function `(model, data, training)`"
-            raise TypeError(wrong("loss", expected, loss))
+            raise TypeError(error_message("loss", expected, loss))
         self.variables = variables
         self.loss = loss
-        self.every = whole("every", every)
-        self.repeat = whole("repeat", repeat)
+        self.every = check_int("every", every)
+        self.repeat = check_int("repeat", repeat)
 
     def __repr__(self) -> str:
         return (

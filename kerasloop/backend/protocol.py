@@ -1,0 +1,191 @@
+"""The protocols that each backend implements, and what they hand to the loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import keras
+import numpy as np
+
+from kerasloop import _keras
+from kerasloop.backend.cluster import Cluster
+
+if TYPE_CHECKING:
+    from kerasloop.checkpoint.schema import RunnerState
+    from kerasloop.data.block import Block, BlockSlice
+    from kerasloop.data.buffer import Preprocessor
+    from kerasloop.data.source import Source
+    from kerasloop.mixin_state import MixinState
+
+# Computes a scalar for each name, and anything else that its caller wants back.
+Objectives = Callable[[], tuple[dict[str, Any], Any]]
+
+
+class Backend(Protocol):
+    """The functions of a backend's package."""
+
+    # Inside a step
+
+    def gradients(self, function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Returns by name the gradients of its scalar for its variables, and the other result."""
+
+    def apply(self, optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+        """Moves the variables."""
+
+    def when(self, condition: Any, action: Callable[[], Any]) -> None:
+        """Runs the action if a boolean tensor is true."""
+
+    def repeat(self, times: int, action: Callable[[], Any]) -> None:
+        """Runs the action so many times, and traces it once."""
+
+    def replica_count(self) -> int:
+        """Returns among how many replicas Keras has split the batch of the running step."""
+
+    # Making variables
+
+    def is_eager(self, model: keras.Model) -> bool:
+        """Tells whether operations now run at once, on one device."""
+
+    def outside_step(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """Leaves any trace, for the scope in which the model's variables must be made."""
+
+    def lifting_variables(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """Gives new variables their values at once, even inside `when` or `repeat`."""
+
+    def build_by_calling(self, model: keras.Model, function: Callable, batch: Any) -> None:
+        """Builds the layers that `function(batch)` calls, and changes nothing."""
+
+    # Around the step
+
+    def make_runner(self, mixin: MixinState, method: str, engine: str, source: Source) -> Runner:
+        """Returns what runs the model's `"train_step"` or `"test_step"` on one source."""
+
+    def make_cluster(self, model: keras.Model) -> Cluster:
+        """Returns the workers that train the model, or refuses its kind of distribution."""
+
+    def make_preprocessor(self, mixin: MixinState, is_checkpointed: bool) -> Preprocessor:
+        """Returns what applies the `preprocess_samples` of a KerasHub task."""
+
+    def edit_error(self, error: BaseException, edit: Callable[[str], str]) -> None:
+        """Edits the message of an error that lists frames in its text."""
+
+    # State
+
+    def copies(self, variable: Any) -> Sequence[Any]:
+        """Returns the variable of each local replica. Metrics and RNN states differ among them."""
+
+    def snapshot(self, variables: Iterable[Any]) -> Callable[[], None]:
+        """Returns a call that gives the variables their present values again."""
+
+    def generator_variables(self, model: keras.Model) -> list[Any]:
+        """Returns the states of the backend's random generators that the model holds."""
+
+    def extra_variables(self, model: keras.Model) -> dict[str, Any]:
+        """Returns whatever else the model holds and Keras does not save, by checkpoint key."""
+
+    def random_state(self) -> Any:
+        """Returns a value that changes at each draw from the backend's seeded global generator."""
+
+    # Batches that NumPy cannot hold
+
+    def is_composite(self, value: Any) -> bool:
+        """Tells whether the value is a ragged or sparse tensor."""
+
+    def composite_dtype(self, leaf: Any) -> Any:
+        """Returns a hashable description of such a tensor, without its sizes."""
+
+    def sparse_tensor(self, indices: np.ndarray, values: np.ndarray, shape: Any) -> Any:
+        """Returns a sparse tensor of these entries, which may come in any order."""
+
+    def extension_spec(self, value: Any) -> Any:
+        """Returns a description of one of the backend's containers of tensors, or else None."""
+
+    def to_components(self, value: Any) -> list[Any]:
+        """Returns the dense arrays that a value is made of."""
+
+    def from_components(self, spec: Any, components: Sequence[Any]) -> Any:
+        """Returns the container of an `extension_spec`."""
+
+
+@dataclasses.dataclass
+class BlockLogs:
+    """The logs of each step that a job made."""
+
+    names: list[str]
+    numbers: np.ndarray  # A row for each step.
+    others: dict[str, Any]  # The last step's logs that are no single number.
+
+    @property
+    def steps(self) -> int:
+        return len(self.numbers)
+
+    def logs(self, step: int) -> dict[str, Any]:
+        logs = dict(zip(self.names, self.numbers[step].tolist(), strict=True))
+        return _keras.pythonify_logs(logs | self.others) if self.others else logs
+
+
+def flat_logs(logs: Any) -> dict[str, Any]:
+    if logs is None:
+        return {}
+    if not isinstance(logs, Mapping):
+        raise TypeError(f"A step must return a dict of logs. It returned a {type(logs).__name__}.")
+    flat: dict[str, Any] = {}
+    for key, value in sorted(logs.items()):
+        flat |= flat_logs(value) if isinstance(value, Mapping) else {key: value}
+    return flat
+
+
+class Job(NamedTuple):
+    """Steps that are ready to run."""
+
+    run: Callable[[], BlockLogs]  # Any thread may call it. It may make fewer than `steps`.
+    steps: int
+    log_names: list[str]  # Empty if only running can tell.
+    explain: Callable[[Exception], None] | None = None  # May raise a clearer error.
+
+
+class Effects(NamedTuple):
+    """The state outside the model that a step uses, as far as a checkpoint must know."""
+
+    stateful_random: str | None  # An operation that no checkpoint can rewind.
+    changed: list[Any]  # Variables, in an order that is the same in every process.
+    read_only: list[Any]
+    unsaved: list[str]  # The names of the variables that are in neither list.
+
+
+class Runner(Protocol):
+    """What runs the model's step on the blocks of one source, on some engine.
+
+    Between blocks, the Keras variables hold the current values.
+    """
+
+    step_seconds: float  # As last measured. 0 before the first step.
+    watches_effects: bool  # Set before the first step, if a checkpoint will ask for them.
+
+    @property
+    def engine(self) -> str | None:
+        """The engine's name, once it is chosen."""
+
+    def needs_build(self) -> bool:
+        """Tells whether `build` must come before the callbacks begin."""
+
+    def build(self, block: Block) -> None:
+        """Makes the model's weights, and changes nothing else."""
+
+    def dry_run(self, block: Block) -> None:
+        """Makes all that the first step would make: optimizer state, metrics, seeds."""
+
+    def prepare(self, batches: BlockSlice, halts_on_nan: bool) -> Job:
+        """Traces and compiles whatever is missing, and moves nothing."""
+
+    def effects(self, known: list[Any]) -> Effects:
+        """Returns those of the step on the first batch, without the `known` variables."""
+
+    def state(self) -> RunnerState:
+        """Returns what makes a resume run the step alike."""
+
+    def restore(self, state: RunnerState) -> None:
+        """Takes that state back."""

@@ -1,0 +1,127 @@
+"""The private names of TensorFlow, and of Keras's trainer for it, that this backend relies on."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasloop.utils.private import Private, attribute, getter
+
+_FRAMEWORK = "tensorflow.python.framework"
+_gradient_function = Private(f"{_FRAMEWORK}.ops:get_gradient_function")
+_op_definition = Private(f"{_FRAMEWORK}.op_def_registry:get")
+_add_op_callback = Private(f"{_FRAMEWORK}.op_callbacks:add_op_callback")
+_remove_op_callback = Private(f"{_FRAMEWORK}.op_callbacks:remove_op_callback")
+_read_only_indices = Private(
+    f"{_FRAMEWORK}.auto_control_deps_utils:get_read_only_resource_input_indices_graph"
+)
+_FuncGraph = Private("tensorflow:__internal__.FuncGraph")
+_CompositeTensor = Private("tensorflow:__internal__.CompositeTensor")
+_XlaContext = Private("tensorflow.python.ops.control_flow_ops:XLAControlFlowContext")
+_eager_context = Private("tensorflow.python.eager.context:context")
+Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
+_DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
+_default_mode = Private(f"{_DISTRIBUTE}:_get_default_replica_mode")
+_push_mode = Private(f"{_DISTRIBUTE}:_push_per_thread_mode")
+_pop_mode = Private(f"{_DISTRIBUTE}:_pop_per_thread_mode")
+
+strategy_of = getter("_distribute_strategy")  # The one in whose scope a model was made, or None.
+
+
+def extension_spec(value: Any) -> tf.TypeSpec | None:
+    if not isinstance(value, _CompositeTensor.target) or isinstance(value, tf.Variable):
+        return None
+    return attribute(tf.type_spec_from_value(value), "_with_tensor_ranks_only")()
+
+
+def called_graphs(operation: tf.Operation) -> list[tf.Graph]:
+    """Returns the bodies of a loop, a branch or a call. Old-style ones, as in CTC, have none."""
+    names = []
+    for definition in operation.op_def.attr:
+        if definition.type == "func":
+            names.append(operation.get_attr(definition.name).name)
+        elif definition.type == "list(func)":
+            names.extend(function.name for function in operation.get_attr(definition.name))
+    functions = map(attribute(operation.graph, "_get_function"), names)
+    return [function.graph for function in functions if hasattr(function, "graph")]
+
+
+def wrap_gradient(operation: tf.Operation, wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper(usual_gradient, operation, *gradients)` differentiate this one operation."""
+    attribute(operation, "_gradient_function")
+    operation._gradient_function = functools.partial(wrapper, _gradient_function(operation))
+
+
+def is_stateful(kind: str) -> bool:
+    definition = _op_definition(kind)
+    return definition is not None and definition.is_stateful
+
+
+@contextlib.contextmanager
+def watching_operations(note: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
+    """Reports the kind and the inputs of each operation that this thread runs or traces."""
+
+    def callback(kind: str | bytes, inputs: Sequence[Any], *_: Any, **__: Any) -> None:
+        note(tf.compat.as_str(kind), inputs)
+
+    _add_op_callback(callback)
+    try:
+        yield
+    finally:
+        _remove_op_callback(callback)
+
+
+def read_only_inputs(graph: tf.Graph) -> list[tf.Tensor]:
+    """Returns the handles of the variables that a traced function never changes."""
+    return [graph.inputs[index] for index in _read_only_indices(graph)]
+
+
+def scratch_graph() -> contextlib.AbstractContextManager[tf.Graph]:
+    return _FuncGraph("scratch").as_default()
+
+
+@contextlib.contextmanager
+def xla_context() -> Iterator[None]:
+    """Makes loops and branches, and their gradients, in the form that XLA can compile."""
+    flow = _XlaContext()
+    flow.Enter()
+    try:
+        yield
+    finally:
+        flow.Exit()
+
+
+def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Calls a concrete function without checking the arguments, which costs more than a step."""
+    return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
+
+
+def edit_error(error: BaseException, edit: Callable[[str], str]) -> None:
+    if isinstance(error, tf.errors.OpError):
+        error._message = edit(error.message)
+
+
+def variable_name(handle: tf.Tensor) -> str:
+    return attribute(handle, "_name").removesuffix(":0")
+
+
+def random_state() -> Any:
+    """Returns the state from which `tf.random` seeds eager operations, if it has a seed."""
+    context = _eager_context()
+    return None if attribute(context, "_seed") is None else attribute(context, "_rng").getstate()
+
+
+def device_scope() -> str:
+    return attribute(_eager_context(), "device_name")
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    """Leaves `strategy.scope()` for a while, if the caller is in one."""
+    _push_mode(_default_mode())
+    try:
+        yield
+    finally:
+        _pop_mode()

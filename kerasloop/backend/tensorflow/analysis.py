@@ -1,0 +1,114 @@
+"""The analysis of a traced step, as far as the choice of an engine depends on it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from kerasloop.backend.tensorflow import _tf
+
+# XLA drops or refuses these, so the step would no longer do what it says.
+_SIDE_EFFECTS = {"Assert", "CheckNumerics", "CheckNumericsV2", "Print", "PrintV2", "Timestamp"}
+_PYTHON = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
+_SAMPLERS = ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler", "SampleDistorted")
+_PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
+_FREE = {"Const", "Placeholder", "Identity", "NoOp"}
+
+
+# Kinds of work. All but the last are counted in multiplications.
+PRODUCTS = "matrix products"
+RECURRENCE = "recurrent matrix products"
+CONVOLUTIONS = "convolutions"
+RANDOM_NUMBERS = "random numbers"
+# On a CPU, XLA saves the dispatch of every operation, but does some work more slowly than the
+# graph. With so much of one kind of work for each operation of the step, the two about cancel.
+BREAK_EVEN = {PRODUCTS: 5_000_000, RECURRENCE: 30_000, CONVOLUTIONS: 3_000, RANDOM_NUMBERS: 200}
+
+
+@dataclasses.dataclass
+class Analysis:
+    """A count of the work in a trace, and of what would keep it from XLA."""
+
+    obstacle: str | None = None  # Why XLA cannot run the step as it is.
+    stateful_random: str | None = None
+    has_control_flow: bool = False
+    operations: int = 0
+    work: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+
+def analyse(graph: tf.Graph) -> Analysis:
+    found = Analysis()
+    for operation, is_recurrent in _operations(graph, False):
+        kind = operation.type
+        if kind in _FREE:
+            continue
+        found.operations += 1
+        found.has_control_flow |= kind.removeprefix("Stateless") in ("While", "If", "Case")
+        if kind in _PRODUCTS:
+            found.work[RECURRENCE if is_recurrent else PRODUCTS] += _multiplications(operation)
+        elif "Conv" in kind and "Convert" not in kind:
+            found.work[CONVOLUTIONS] += _convolved(operation)
+        elif _samples(kind) and kind.startswith("Stateless"):
+            found.work[RANDOM_NUMBERS] += _size(operation.outputs[0])
+        elif is_stateful_random(kind):
+            found.stateful_random = kind
+            found.obstacle = f"it draws from the stateful random op {kind}"
+        elif kind in _SIDE_EFFECTS or kind in _PYTHON or "Summary" in kind:
+            found.obstacle = f"it has a {kind} op"
+        elif any(tensor.dtype == tf.string for tensor in operation.inputs):
+            found.obstacle = found.obstacle or f"its {kind} op works on strings"
+    return found
+
+
+def is_stateful_random(kind: str) -> bool:
+    return _samples(kind) and _tf.is_stateful(kind)
+
+
+def _samples(kind: str) -> bool:
+    return any(part in kind for part in _SAMPLERS)
+
+
+def _operations(graph: tf.Graph, is_recurrent: bool) -> Iterator[tuple[tf.Operation, bool]]:
+    """Yields every operation, at any depth, and whether it is in a loop over a sequence."""
+    for operation in graph.get_operations():
+        yield operation, is_recurrent
+        has_lists = any(tensor.dtype == tf.variant for tensor in operation.inputs)
+        for body in _tf.called_graphs(operation):
+            yield from _operations(body, is_recurrent or (has_lists and "While" in operation.type))
+
+
+def _multiplications(product: tf.Operation) -> int:
+    """Counts a length that is not known as 1."""
+    tensors = (*product.inputs, product.outputs[0])
+    sizes = [[length or 1 for length in t.shape] if t.shape.rank else [] for t in tensors]
+    if product.type == "Einsum":
+        letters = product.get_attr("equation").decode().replace("->", ",").split(",")
+        lengths: dict[str, int] = {}
+        for word, size in zip(letters, sizes, strict=True):
+            head, _, tail = word.partition("...")
+            lengths.update(zip(head, size, strict=False))
+            lengths.update(zip(tail[::-1], size[::-1], strict=False))
+            if "..." in word:
+                lengths["..."] = math.prod(size[len(head) : len(size) - len(tail)])
+        return math.prod(lengths.values())
+    transposed = product.get_attr("transpose_a" if product.type == "MatMul" else "adj_x")
+    inner = sizes[0][-2 if transposed else -1] if sizes[0] else 1
+    return math.prod(sizes[-1]) * inner
+
+
+def _convolved(convolution: tf.Operation) -> int:
+    """Every weight of the kernel is used once at each position of the result."""
+    if convolution.type.endswith(("BackpropFilter", "BackpropFilterV2")):
+        kernel, result = convolution.outputs[0], convolution.inputs[2]
+    elif "BackpropInput" in convolution.type:
+        kernel, result = convolution.inputs[1], convolution.inputs[2]
+    else:
+        kernel, result = convolution.inputs[1], convolution.outputs[0]
+    channels = result.shape[-1] if result.shape.rank else None
+    return _size(kernel) * _size(result) // (channels or 1)
+
+
+def _size(tensor: tf.Tensor) -> int:
+    return math.prod(length or 1 for length in tensor.shape) if tensor.shape.rank else 1

@@ -1,0 +1,48 @@
+"""The operations inside a step that `keras.ops` cannot do alike on every backend."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kerasloop.backend.protocol import Objectives
+from kerasloop.backend.tensorflow import _tf
+
+
+def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Takes one backward pass for each distinct objective."""
+    with tf.GradientTape(persistent=len(variables) > 1) as tape:
+        objectives, rest = function()
+    found: dict[str, Any] = {}
+    for objective in {id(value): value for value in objectives.values()}.values():
+        sharing = {name: variables[name] for name in variables if objectives[name] is objective}
+        found |= tape.gradient(objective, sharing)
+    return found, rest
+
+
+def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+    optimizer.apply(gradients, variables)
+
+
+def when(condition: Any, action: Callable[[], Any]) -> None:
+    def branch() -> None:
+        action()
+
+    tf.cond(condition, branch, lambda: None)
+
+
+def repeat(times: int, action: Callable[[], Any]) -> None:
+    def body(done: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [done + 1]
+
+    tf.while_loop(lambda n: n < times, body, [0], parallel_iterations=1, maximum_iterations=times)
+
+
+def replica_count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def is_eager(model: keras.Model) -> bool:
+    return tf.executing_eagerly() and _tf.strategy_of(model) is None

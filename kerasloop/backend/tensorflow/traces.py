@@ -1,0 +1,122 @@
+"""The traces of a step: the shapes for which they are made, and how long they are kept."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.backend.tensorflow import _tf
+from kerasloop.backend.tensorflow.building import outside_trace
+from kerasloop.backend.tensorflow.guards import trusting_optimizers
+from kerasloop.backend.tensorflow.recurrence import lean_loops
+from kerasloop.backend.tensorflow.traced_step import Step, TracedStep
+from kerasloop.checkpoint.schema import Shapes, ShapesState
+from kerasloop.data.block import BatchSpec, Shape
+from kerasloop.mixin_state import MixinState
+from kerasloop.updates.building import mark_built
+from kerasloop.updates.optimizers import all_optimizers
+from kerasloop.utils.wrapping import wrapped
+
+_EXACT_BATCH_SIZES = 3
+
+
+class ShapeHistory:
+    """The shapes of a source's batches so far. It is saved, so that a resume traces alike."""
+
+    def __init__(self, exact_rows: bool) -> None:
+        self._exact_rows = exact_rows  # Replicas split a batch by its number of rows.
+        self._exact: list[Shapes] = []
+        self._loose: Shapes | None = None
+        # The first short last batch, or none. None in a run that was saved without this.
+        self._short: list[Shapes] | None = []
+
+    def is_usual(self, spec: BatchSpec) -> bool:
+        """Tells whether such batches have an exact trace that is worth compiling."""
+        return spec.shapes in self._exact
+
+    def signature(self, spec: BatchSpec, is_last: bool) -> BatchSpec:
+        """A new size that `is_last` in its pass comes once an epoch, so it is never usual."""
+        shapes = spec.shapes
+        if shapes in self._exact or (is_last and shapes in (self._short or ())):
+            return spec
+        first = self._exact[0] if self._exact else shapes
+        if list(map(len, first)) != list(map(len, shapes)):  # Batches of another kind.
+            first, self._exact, self._loose = shapes, [], None
+        kept, most = self._exact, math.inf if self._exact_rows else _EXACT_BATCH_SIZES
+        if is_last and self._exact and self._short is not None and not self._exact_rows:
+            kept, most = self._short, 1
+        if len(kept) < most and _inner(shapes) == _inner(first) == _inner(self._loose or first):
+            kept.append(shapes)
+            return spec
+        self._loose = tuple(map(_common, self._loose or first, shapes))
+        if self._exact_rows:
+            pairs = zip(shapes, self._loose, strict=True)
+            return dataclasses.replace(spec, shapes=tuple(s[:1] + loose[1:] for s, loose in pairs))
+        return dataclasses.replace(spec, shapes=self._loose)
+
+    def state(self) -> ShapesState:
+        short = None if self._short is None else list(self._short)
+        return {"exact": list(self._exact), "loose": self._loose, "short": short}
+
+    def restore(self, state: ShapesState) -> None:
+        self._exact, self._loose = list(state["exact"]), state["loose"]
+        self._short = state["short"]
+
+
+def _inner(shapes: Shapes) -> list[Shape]:
+    return [shape[1:] for shape in shapes]
+
+
+def _common(first: Shape, second: Shape) -> Shape:
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def trace(model: keras.Model, step: Step, signature: BatchSpec, for_xla: bool) -> TracedStep:
+    # The trace that builds an optimizer is thrown away, and `ScheduleFreeAdamW` copies the
+    # weights in its `build`.
+    lifted = [] if _tf.strategy_of(model) else all_optimizers(model)
+    with (
+        _tf.outside_strategy(),
+        wrapped(lifted, "build", outside_trace),
+        trusting_optimizers(model),
+        lean_loops(_keras.sublayers(model) if for_xla else []),
+    ):
+        traced = TracedStep(step, signature, for_xla)
+    mark_built(model)
+    return traced
+
+
+@dataclasses.dataclass
+class TraceCache:
+    """The traces of one method. They last as long as Keras's own function for that method."""
+
+    model: keras.Model
+    function: Any  # It is never called, and only shows when `fit` would trace again.
+    # By signature, and by whether they are for XLA. None if the step needs exact shapes.
+    traces: dict[tuple[BatchSpec, bool], TracedStep | None]
+    shapes: dict[str, ShapeHistory]  # By source.
+
+    @classmethod
+    def of(cls, mixin: MixinState, method: str) -> "TraceCache":
+        model, name = mixin.model, method.replace("step", "function")
+        if getattr(model, name) is None:
+            getattr(model, f"make_{name}")()
+        if method not in mixin.traces or mixin.traces[method].function is not getattr(model, name):
+            mixin.traces[method] = cls(model, getattr(model, name), {}, {})
+        return mixin.traces[method]
+
+    def get(self, step: Step, signature: BatchSpec, exact: BatchSpec, for_xla: bool) -> TracedStep:
+        """Returns the trace for `signature`, or for the `exact` shapes if the step needs them."""
+        traced = self.traces.get((signature, True))
+        if traced and (for_xla or traced.suits_graph):
+            return traced
+        if (key := (signature, for_xla)) not in self.traces:
+            try:
+                self.traces[key] = trace(self.model, step, signature, for_xla)
+            except Exception:
+                if signature == exact:
+                    raise
+                self.traces[key] = None  # The step reads its sizes as Python numbers.
+        return self.traces[key] or self.get(step, exact, exact, for_xla)

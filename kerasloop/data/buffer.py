@@ -1,0 +1,66 @@
+"""The batches that were read and are not used yet."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from kerasloop.data.block import Block, BlockSlice
+
+
+class Preprocessor(Protocol):
+    """A function from raw batches to those that the step takes, which may be far larger."""
+
+    is_random: bool
+
+    def __call__(self, raw: Block, start: int, stop: int) -> Block:
+        """Returns at least the first of these batches."""
+
+
+@dataclasses.dataclass
+class BlockBuffer:
+    """A queue of raw blocks. Each is preprocessed and transformed just before its steps."""
+
+    _name: str
+    _transforms: Sequence[Callable[[Block], Block]]
+    preprocessor: Preprocessor | None
+
+    def __post_init__(self) -> None:
+        self.blocks: collections.deque[Block] = collections.deque()
+        self.offset = 0  # Batches used of the first block.
+        self._head: Block | None = None  # The first block or a part of it, transformed.
+
+    def __len__(self) -> int:
+        return sum(block.size for block in self.blocks) - self.offset
+
+    def peek(self, max_steps: int) -> BlockSlice:
+        raw = self.blocks[0]
+        if self._head is None:
+            self._head = self._transformed(raw, min(raw.size, self.offset + max_steps))
+        start = raw.first + self.offset - self._head.first
+        return BlockSlice(self._head, start, min(self._head.size, start + max_steps))
+
+    def pop(self, steps: int) -> tuple[Block, int]:
+        """Returns the last of these batches, raw, as its block and its index there."""
+        block, stop = self.blocks[0], self.offset + steps
+        if self._head and block.first + stop >= self._head.first + self._head.size:
+            self._head = None
+        self.offset = stop % block.size
+        if not self.offset:
+            self.blocks.popleft()
+        return block, stop - 1
+
+    def clear(self) -> None:
+        self.blocks.clear()
+        self._head, self.offset = None, 0
+
+    def _transformed(self, block: Block, stop: int) -> Block:
+        if self.preprocessor:
+            try:
+                block = self.preprocessor(block, self.offset, stop)
+            except Exception as error:
+                error.add_note(f"Raised while preprocessing {self._name}.")
+                raise
+        for transform in self._transforms:
+            block = transform(block)
+        return block

@@ -1,0 +1,63 @@
+"""The feed for several workers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from kerasloop.backend.cluster import Cluster
+from kerasloop.checkpoint.schema import DataSignature, FeedState
+from kerasloop.data.block import BlockSlice
+from kerasloop.data.resumable import ResumableFeed
+from kerasloop.data.source import Replay
+
+
+@dataclasses.dataclass
+class SharedFeed(ResumableFeed):
+    """A feed that only the chief reads, so that all workers get the same batches."""
+
+    _cluster: Cluster
+
+    @property
+    def expects_more(self) -> bool:
+        return self._cluster.all_gather(super().expects_more)[0]
+
+    def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
+        max_steps = min(self._cluster.all_gather(max_steps))
+
+        def read() -> Any:
+            batches = ResumableFeed.next(self, max_steps, seconds)
+            block = batches and batches.block.copy(batches.start, batches.stop)
+            if block:
+                block.iterator_states = []
+            return block
+
+        block = self._cluster.broadcast(read)
+        if block is None:
+            self._agree_on_exhaustion()
+        return block and BlockSlice(block, 0, block.size)
+
+    def read_ahead(self, running: int, max_steps: int) -> Callable[[float], None] | None:
+        return super().read_ahead(running, max_steps) if self._cluster.is_chief else None
+
+    def use(self, steps: int) -> None:
+        if self._cluster.is_chief:
+            super().use(steps)
+
+    def end_epoch(self, ends_pass: bool = False) -> None:
+        if self._cluster.is_chief:
+            super().end_epoch(ends_pass)
+        self._agree_on_exhaustion()
+
+    def signature(self) -> DataSignature:
+        return self._cluster.all_gather(super().signature())[0]
+
+    def must_replay(self, state: FeedState) -> bool:
+        return self._cluster.all_gather(super().must_replay(state))[0]
+
+    def seek(self, state: FeedState, replay: Replay) -> bool:
+        is_exact = self._cluster.broadcast(lambda: ResumableFeed.seek(self, state, replay))
+        self._agree_on_exhaustion()
+        return is_exact
+
+    def _agree_on_exhaustion(self) -> None:
+        self.exhausted = self._cluster.all_gather(self.exhausted)[0]

@@ -1,0 +1,1 @@
+"""Tools for looking at a run: plots and tracebacks."""

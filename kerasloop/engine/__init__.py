@@ -1,1 +1,0 @@
-"""Running blocks of steps on TensorFlow."""

@@ -1,0 +1,1 @@
+"""The training loop: epochs, blocks, validation, saves and resumes."""

@@ -1,0 +1,155 @@
+"""The inner loop."""
+
+import concurrent.futures
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kerasloop.backend.protocol import BlockLogs, Job, Runner
+from kerasloop.callbacks.batch_hooks import BatchHooks
+from kerasloop.checkpoint.schema import InnerLoopState
+from kerasloop.data.arrays import LIST_OF_BATCHES
+from kerasloop.data.block import Block
+from kerasloop.data.resumable import ResumableFeed
+from kerasloop.loop.block_length import BLOCK_SECONDS, steps_per_loop
+from kerasloop.loop.lockstep import Lockstep
+from kerasloop.utils.wrapping import patched
+
+_LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
+_WORTH_A_THREAD_SECONDS = 0.001
+
+
+class InnerLoop:
+    """The steps of training, or of one validation set, made a block at a time."""
+
+    def __init__(self, feed: ResumableFeed, runner: Runner, max_block_steps: int | None) -> None:
+        self.feed = feed
+        self.runner = runner
+        self.logs: dict[str, Any] = {}  # Of the last step.
+        self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
+        # If `run_block` raises, the steps that it made before. None if it stopped inside one.
+        self.steps_before_error: int | None = 0
+        self._max_block_steps = max_block_steps
+        self._lockstep = Lockstep(feed, always=max_block_steps == 1)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "kerasloop")
+        self._has_run = False
+
+    def first_block(self) -> Block:
+        """Returns the first batch without using it up."""
+        self.feed.begin_epoch(1, wraps=False)
+        batches = self.feed.next(1, seconds=0)
+        assert batches
+        return batches.block.copy(batches.start, batches.stop)
+
+    def build(self) -> None:
+        """Makes the model's weights, which callbacks may want before the first step."""
+        if self.runner.needs_build():
+            block = self.first_block()
+            with self._explaining(step=0, count=1):
+                self.runner.build(block)
+
+    def run_block(
+        self, step: int, hooks: BatchHooks, until_save: float = math.inf, seconds: float = math.inf
+    ) -> int:
+        """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
+        self.steps_before_error = 0
+        feed, is_eager = self.feed, self.runner.engine == "eager"
+        in_lockstep = self._lockstep.applies(hooks.needs_each_step or is_eager)
+        max_steps = steps_per_loop(
+            max_block_steps=self._max_block_steps,
+            one_at_a_time=is_eager or in_lockstep,
+            steps_left=feed.steps_left,
+            steps_until_hook=hooks.steps_until_due(step),
+            steps_until_save=until_save,
+            seconds_left=seconds,
+            step_seconds=self.runner.step_seconds,
+        )
+        # A source may depend on this hook, but no hook should announce a batch that never comes.
+        hook_first = in_lockstep and feed.expects_more
+        if hook_first:
+            self._announce(step, hooks)
+        reading = 0 if in_lockstep or not self._has_run else self._read_seconds(max_steps)
+        # Once a hook has acted for this step, there is no whole state to save until after it.
+        with patched(feed, **{} if hooks.in_sync else {"interruptible": contextlib.nullcontext}):
+            batches = feed.next(max_steps, reading)
+        if batches is None:
+            return 0
+        if feed.buffer.preprocessor and feed.buffer.preprocessor.is_random:
+            self.steps_before_error = None  # Its seeds have moved on.
+        if not hook_first:
+            self._announce(step, hooks)
+        self.steps_before_error = None
+        with self._explaining(step, batches.stop - batches.start):
+            job = self.runner.prepare(batches, hooks.halts_on_nan)
+            self._check_names(job.log_names)
+            read = None if in_lockstep or is_eager else feed.read_ahead(job.steps, max_steps)
+            with self._lockstep.watching(is_eager):
+                made = self._run(job, read, self._read_seconds(max_steps))
+        self._has_run = True
+        feed.use(made.steps)
+        self.logs = made.logs(made.steps - 1)
+        self._check_names(list(self.logs))
+        self.steps_before_error = made.steps
+        with self._lockstep.watching(hooks.needs_each_step):
+            hooks.after(step, made.steps, made.logs)
+        self._lockstep.end_block()
+        return made.steps
+
+    def state(self) -> InnerLoopState:
+        return {"data": self.feed.state(), "runner": self.runner.state(), "logs": self.logs}
+
+    def restore(self, state: InnerLoopState) -> None:
+        """Restores all but the position in the data."""
+        self.logs = state["logs"]
+        self.runner.restore(state["runner"])
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.feed.source.close()
+
+    def _run(self, job: Job, read: Callable[[float], None] | None, seconds: float) -> BlockLogs:
+        """To read meanwhile, sends the steps to another thread. The source stays on this one."""
+        try:
+            if read is None or job.steps * self.runner.step_seconds <= _WORTH_A_THREAD_SECONDS:
+                return job.run()
+            started = threading.Event()
+            running = self._thread.submit(_run_job, job, started)
+            started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
+            read(seconds)
+            return running.result()
+        except Exception as error:
+            if job.explain:
+                job.explain(error)
+            raise
+
+    @contextlib.contextmanager
+    def _explaining(self, step: int, count: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name, last = self.feed.source.name, step + count - 1
+            if not self._has_run and self.feed.source.may_be_batches:
+                raise ValueError(f"Cannot use {name}. {LIST_OF_BATCHES}\n{error}") from error
+            batches = f"batch {step}" if count == 1 else f"one of batches {step} to {last}"
+            error.add_note(f"Raised at {batches} of {name}, counted from the epoch's start.")
+            raise
+
+    def _announce(self, step: int, hooks: BatchHooks) -> None:
+        with self._lockstep.watching(hooks.needs_each_step):
+            hooks.before(step)
+
+    def _read_seconds(self, steps: int) -> float:
+        """Reading should take about as long as the steps that it runs beside."""
+        return min(BLOCK_SECONDS, max(_LEAST_READ_SECONDS, steps * self.runner.step_seconds))
+
+    def _check_names(self, names: list[str]) -> None:
+        if self.check_log_names and names:
+            check, self.check_log_names = self.check_log_names, None
+            check(names)
+
+
+def _run_job(job: Job, started: threading.Event) -> BlockLogs:
+    started.set()
+    return job.run()

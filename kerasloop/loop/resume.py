@@ -1,0 +1,177 @@
+"""The phases of a resume, and the replay of sources that cannot save their position."""
+
+import functools
+import math
+import time
+
+import keras
+
+from kerasloop.checkpoint import signature
+from kerasloop.checkpoint.schema import FeedState, InnerLoopState, WorkerState
+from kerasloop.checkpoint.store import Saved
+from kerasloop.data import randomness
+from kerasloop.data.resumable import Leftover
+from kerasloop.data.source import Replay
+from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.outer import OuterLoop
+from kerasloop.loop.progress import Progress
+from kerasloop.loop.saver import Saver
+from kerasloop.utils.checks import warn
+
+_QUICK_SECONDS = 10
+# Reading that was hidden behind the steps, as by `prefetch`, shows only once it is done again.
+_PATIENCE_SECONDS = 60
+
+
+def resume(loop: OuterLoop, saver: Saver, saved: Saved, leftover: Leftover | None) -> None:
+    """Brings a loop that has not begun to where the saved run was."""
+    model, training, cluster, state = loop.model, loop.training, loop.cluster, saved.state
+    feed, runner, script = training.feed, training.runner, saver.script
+    check = functools.partial(signature.check, directory=saver.store.directory)
+
+    # 1. Refuse a checkpoint whose state cannot even be read here.
+    check({"backend": keras.config.backend()}, state)
+    check({"workers": cluster.size}, {"workers": len(state["workers"])})
+    worker, chiefs = state["workers"][cluster.rank], state["workers"][0]
+    loop.progress = Progress(**state["progress"])
+    replayer = Replayer(loop, saver.options.replay, chiefs)
+
+    # 2. Draw the batch that the saved run began with, to show the step its shapes.
+    if leftover:
+        feed.begin_with(leftover, chiefs["training"]["data"])
+    replayer.rewind()
+    block = training.first_block()
+    check(feed.signature(), state["data"])
+
+    # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
+    runner.build(block)
+    if runner.engine != "eager" or not model.built:
+        runner.dry_run(block)
+    check(signature.of_model(model, cluster.replicas), state["model"])
+    signature.build_optimizers(model, state["optimizers"])
+    check(signature.of_optimizers(model), state["optimizers"])
+    if runner.engine == "eager" and saver.variables.lacks_any(worker["variables"]):
+        runner.dry_run(block)
+    generators_after_first_batch = randomness.capture()
+
+    # 4. Notice edits to the script, before a callback can change a rate.
+    script.settings()
+    if state["settings"] and cluster.is_chief:
+        script.warn_of_edits(state["settings"])
+
+    # 5. Let the callbacks begin. Until here, no weight has changed and no file is touched.
+    loop.begin_training(resuming=True)
+    if loop.progress.epoch_step and not loop.is_finished():
+        loop.begin_epoch()
+    verb = "is finished, after" if loop.is_finished() else "goes on from"
+    loop.display.say(f"The checkpointed run {verb} step {loop.progress.step}.")
+
+    # 6. Put the saved state over whatever they did, and edited rates over that.
+    saver.weights.restore(saved.weights, state["extra_weights"])
+    # Any trace may hold values that were derived from the old weights.
+    model.train_function = model.test_function = model.predict_function = None
+    loop.callbacks.restore(worker, state["history"])
+    saver.variables.assign(worker["variables"])
+    if state["settings"]:
+        script.take_edited_rates(state["settings"], loop.display.say)
+    model.stop_training = loop.progress.stopped
+
+    # 7. Bring each source back to its place. That may read it again.
+    replayer.restore_validation()
+    randomness.restore(generators_after_first_batch)
+    is_in_place = replayer.restore_training()
+    replayer.finish()
+
+    # 8. Restore the global generators, but for any that the source had moved by reading ahead.
+    moved = worker["training"]["data"]["drawn_from"] if is_in_place else []
+    randomness.restore({k: one for k, one in worker["generators"].items() if k not in moved})
+
+
+class Replayer:
+    """The part of a resume that restores each inner loop, as `Checkpoint(replay=...)` asks."""
+
+    def __init__(self, loop: OuterLoop, mode: str, saved: WorkerState) -> None:
+        self._loop = loop
+        self._saved = saved
+        self._sets = {
+            name: (inner, saved["validation"][name])
+            for name, inner in loop.validation.loops.items()
+            if name in saved["validation"]
+        }
+        self._is_finished = loop.is_finished()
+        self._starts_afresh = mode == "none" and not self._is_finished
+        everything = [(loop.training, saved["training"]), *self._sets.values()]
+        seconds = [s["data"]["read_seconds"] for one, s in everything if one.feed.source.replays]
+        self._may_skip = mode == "auto" and None not in seconds
+        self._skips_at_once = self._may_skip and sum(filter(None, seconds)) >= _QUICK_SECONDS
+        self._started: float | None = None  # When the first batch was read again.
+        self._afresh: list[str] = []
+
+    def rewind(self) -> None:
+        """Call before the first batch of the training data is read."""
+        self._rewind(self._loop.training, self._saved["training"]["data"])
+
+    def restore_validation(self) -> None:
+        for name, (inner, state) in self._sets.items():
+            self._rewind(inner, state["data"])
+            self._restore(inner, state, self._loop.validation.pass_limit(name))
+
+    def restore_training(self) -> bool:
+        """Returns whether the data is back at its place."""
+        return self._restore(self._loop.training, self._saved["training"], math.inf)
+
+    def finish(self) -> None:
+        self._loop.display.end()
+        if any(self._loop.cluster.all_gather(self._started is not None)):
+            self._loop.time_limit.allow_for_replay()
+        if self._afresh and self._loop.cluster.is_chief:
+            warn(f'With replay="none", the data starts afresh: {", ".join(self._afresh)}.')
+
+    def _rewind(self, inner: InnerLoop, state: FeedState) -> None:
+        if self._starts_afresh and inner.feed.must_replay(state):
+            inner.feed.start_afresh(state)
+        else:
+            inner.feed.rewind_randomness(state)
+
+    def _restore(self, inner: InnerLoop, state: InnerLoopState, pass_limit: float) -> bool:
+        feed, data = inner.feed, state["data"]
+        inner.restore(state)
+        if feed.is_afresh:
+            self._afresh.append(feed.source.name)
+            return False
+        if self._is_finished and feed.must_replay(data):
+            return False
+        is_exact = feed.seek(data, self._replay(feed.source.name, data, pass_limit))
+        if is_exact and not self._is_finished and self._loop.cluster.is_chief:
+            self._warn_if_shared(inner)
+        return True
+
+    def _replay(self, name: str, state: FeedState, pass_limit: float) -> Replay:
+        display, is_announced = self._loop.display, False
+        total = state["last_pass"]["batches"] if self._skips_at_once else state["batches_used"]
+
+        def report(batches: int) -> None:
+            nonlocal is_announced
+            if not is_announced:  # Only a source that has to be read again reports anything.
+                is_announced = True
+                self._started = time.monotonic() if self._started is None else self._started
+                display.say(f"Reading {total} batches of {name} again, without training.")
+                display.begin("Replaying", total)
+            display.update(batches)
+            self._loop.signals.deliver()
+
+        return Replay(pass_limit, self._skips, report)
+
+    def _skips(self) -> bool:
+        waited = 0 if self._started is None else time.monotonic() - self._started
+        return self._skips_at_once or (self._may_skip and waited >= _PATIENCE_SECONDS)
+
+    def _warn_if_shared(self, inner: InnerLoop) -> None:
+        """No replay repeats a callback's draws, and those after the last batch leave no trace."""
+        source = inner.feed.source
+        if source.is_moved_by_others() and (name := self._loop.callbacks.holder_of(source.is_in)):
+            warn(
+                f"This resume may not be exact: the callback {name} holds {source.name}. If it "
+                "draws from it, later batches will differ from those of an unbroken run. Give the "
+                "callback a source of its own."
+            )

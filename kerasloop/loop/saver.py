@@ -1,0 +1,183 @@
+"""When a run is saved, and what its state is made of."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
+
+import keras
+
+from kerasloop.backend import backend
+from kerasloop.backend.cluster import Cluster
+from kerasloop.callbacks.manager import CallbackManager
+from kerasloop.checkpoint import codec, schema, signature
+from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.checkpoint.settings import ScriptSettings
+from kerasloop.checkpoint.step_variables import StepVariables
+from kerasloop.checkpoint.store import Saved, Store
+from kerasloop.checkpoint.weights import Weights
+from kerasloop.data import randomness
+from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.progress import Progress
+from kerasloop.loop.validation import Validation
+from kerasloop.mixin_state import MixinState
+from kerasloop.updates.optimizers import weights_and_optimizer_state
+from kerasloop.updates.variables import preserved
+from kerasloop.utils.checks import warn
+
+
+class _Snapshot(NamedTuple):
+    """A worker's state at one moment."""
+
+    worker: schema.WorkerState
+    history: schema.HistoryState
+    restore_weights: Callable[[], None] | None  # None if they are still those of the model.
+
+
+@dataclasses.dataclass
+class Saver:
+    """The writer of a run's checkpoints. It gathers the state from the parts of the loop."""
+
+    options: Checkpoint
+    script: ScriptSettings
+    _mixin: MixinState
+    _training: InnerLoop
+    _validation: Validation
+    _callbacks: CallbackManager
+    _cluster: Cluster
+
+    def __post_init__(self) -> None:
+        self._model = self._mixin.model
+        self.weights = Weights(self._model)
+        self.variables = StepVariables(self._mixin, self._training.runner)
+        self.store = Store(self.options.directory, self.options.keep)
+        self._before_epoch_end: _Snapshot | Exception | None = None
+        self._last_save = time.monotonic()
+        self._saved_step = 0
+        self._is_first_save = True
+        self._has_diverged = False
+
+    def open(self, cleanup: contextlib.ExitStack) -> Saved | None:
+        """Takes the folder until the call ends. Returns the newest checkpoint in it."""
+        for inner in [self._training, *self._validation.loops.values()]:
+            inner.feed.source.tracks_position = True
+        self._training.runner.watches_effects = True
+        self._cluster.broadcast(lambda: cleanup.enter_context(self.store.locked()))
+        saved = None
+
+        def load() -> str | None:
+            nonlocal saved
+            saved = self.store.newest()
+            self._saved_step = saved.state["progress"]["step"] if saved else 0
+            return saved.folder.name if saved else None
+
+        if len(set(found := self._cluster.gather_results(load))) > 1:
+            raise ValueError(
+                f"The workers found different checkpoints, {found}, in '{self.store.directory}'. "
+                "They must all see the same folder."
+            )
+        return saved
+
+    def steps_until_due(self, step: int) -> float:
+        every = self.options.every_steps
+        return every - step % every if every else math.inf
+
+    def is_due(self, step: int) -> bool:
+        steps, seconds = self.options.every_steps, self.options.every_seconds
+        waited = time.monotonic() - self._last_save
+        return bool(steps and step % steps == 0) or bool(seconds and waited >= seconds)
+
+    @contextlib.contextmanager
+    def ending_epoch(self) -> Iterator[None]:
+        """A save from in here is of the moment before, so that a resume ends the epoch afresh."""
+        restore_weights = backend().snapshot(weights_and_optimizer_state(self._model))
+        try:
+            self._before_epoch_end = self._snapshot(restore_weights)
+        except Exception as error:  # A `state_dict` may need what `on_epoch_end` sets.
+            self._before_epoch_end = error
+        try:
+            yield
+        finally:
+            self._before_epoch_end = None
+
+    def save(self, progress: Progress) -> None:
+        if self._is_first_save:
+            self._is_first_save = False
+            self.variables.warn_of_unsaved()
+        if isinstance(self._before_epoch_end, Exception):
+            raise self._before_epoch_end
+        worker, history, restore_weights = self._before_epoch_end or self._snapshot(None)
+        workers, data = self._cluster.all_gather(worker), self._training.feed.signature()
+
+        def write() -> None:
+            if self._refuses_as_diverged(progress):
+                return
+            for one in workers:
+                _check_custom_states(one)
+            state: schema.RunState = {
+                "backend": keras.config.backend(),
+                "model": signature.of_model(self._model, self._cluster.replicas),
+                "optimizers": signature.of_optimizers(self._model),
+                "data": data,
+                "settings": self.script.settings(),
+                "progress": cast(schema.ProgressState, dataclasses.asdict(progress)),
+                "history": history,
+                "extra_weights": self.weights.extra(),
+                "workers": workers,
+            }
+            self.store.write(state, self.weights.file())
+
+        with preserved(weights_and_optimizer_state(self._model) if restore_weights else []):
+            if restore_weights:
+                restore_weights()
+            self._cluster.broadcast(write)
+        self._last_save, self._saved_step = time.monotonic(), progress.step
+
+    def save_before_raising(self, progress: Progress, error: BaseException) -> None:
+        """Saves any steps since the last save. Whatever happens, `error` is the one to raise."""
+        # The other workers may know nothing of the error, and a save needs them all.
+        if progress.step > self._saved_step and self._cluster.size == 1:
+            try:
+                self.save(progress)
+            except Exception as failure:
+                error.add_note(f"Step {progress.step} could not be saved either: {failure!r}")
+
+    def _snapshot(self, restore_weights: Callable[[], None] | None) -> _Snapshot:
+        worker: schema.WorkerState = {
+            "variables": self.variables.read(),
+            "training": self._training.state(),
+            "validation": self._validation.state(),
+            "stock_callbacks": self._callbacks.builtin_state(),
+            "own_callbacks": self._callbacks.custom_state(),
+            "generators": randomness.capture(),
+            "backend_state": {},
+        }
+        return _Snapshot(worker, self._callbacks.history_state(), restore_weights)
+
+    def _refuses_as_diverged(self, progress: Progress) -> bool:
+        loss = self._training.logs.get("loss")
+        is_bad = isinstance(loss, float) and not math.isfinite(loss)
+        if not self.weights.are_finite():
+            reason = "its trainable weights are not finite"
+        elif is_bad and self._callbacks.has(keras.callbacks.TerminateOnNaN):
+            reason = "its loss is not finite"  # Finite weights can be that large.
+        else:
+            return False
+        if not self._has_diverged:
+            self._has_diverged = True
+            warn(
+                f"The run has diverged, and is not saved at step {progress.step}: {reason}. The "
+                f"next call goes on from the last good save in '{self.store.directory}', if any."
+            )
+        return True
+
+
+def _check_custom_states(worker: schema.WorkerState) -> None:
+    for label, state in worker["own_callbacks"].items():
+        codec.check_types(state, f"{label.rpartition(' ')[0]}.state_dict()")
+    sets = {f"validation_data[{name!r}]": one for name, one in worker["validation"].items()}
+    for name, inner in ({"x": worker["training"]} | sets).items():
+        if position := inner["data"]["mark"]:
+            codec.check_types(position["state"], f"{name.removesuffix('[None]')}.state_dict()")

@@ -1,0 +1,61 @@
+"""What kerasloop keeps on a model between calls."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kerasloop.data.resumable import Leftover
+from kerasloop.updates import variables
+from kerasloop.updates.step import UpdateStep
+
+
+@dataclasses.dataclass
+class MixinState:
+    """The mixin's state on one model, which it passes down to the parts that need it.
+
+    It is a plain object, so that Keras neither tracks nor saves it.
+    """
+
+    model: keras.Model
+    jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
+    update_step: UpdateStep | None = None  # Made by `updates`.
+    traces: dict[str, Any] = dataclasses.field(default_factory=dict)  # The backend's, by method.
+    leftover: tuple[Any, Leftover] | None = None  # With the one-shot iterator that it is of.
+    is_training: bool = False
+    fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
+    warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
+
+    def updates(self) -> UpdateStep:
+        """Returns the step for the model's present optimizers."""
+        if self.update_step is None or self.update_step.optimizer is not self.model.optimizer:
+            self.update_step = UpdateStep(self.model)
+        return self.update_step
+
+    def trackers(self) -> list[keras.Metric]:
+        """Returns the means of what custom losses log, which `model.metrics` lacks."""
+        return list(self.update_step.logs.trackers.values()) if self.update_step else []
+
+    def metrics(self) -> list[keras.Metric]:
+        return [*self.model.metrics, *self.trackers()]
+
+    def step_variables(self) -> dict[str, Any]:
+        return variables.step_variables(self.model, self.metrics())
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Lets an evaluation use the metrics and the seeds, and then gives them back."""
+        metrics = variables.metric_variables(self.metrics()).values()
+        with variables.preserved([*metrics, *variables.seed_variables(self.model).values()]):
+            try:
+                yield
+            finally:
+                self.model.reset_metrics()  # For those that the evaluation made.
+
+
+def state_of(model: keras.Model) -> MixinState:
+    if "_kerasloop" not in vars(model):
+        vars(model)["_kerasloop"] = MixinState(model)
+    return vars(model)["_kerasloop"]

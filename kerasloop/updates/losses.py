@@ -1,0 +1,138 @@
+"""Calling a loss, checking what it returns, and taking its gradients."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerasloop import _keras
+from kerasloop.backend import backend
+from kerasloop.updates.replicas import Shard
+from kerasloop.utils.checks import listed
+
+
+@dataclasses.dataclass
+class Member:
+    """One update's optimizer, and the variables that it moves."""
+
+    name: str
+    optimizer: keras.Optimizer
+    variables: list[keras.Variable]
+    every: int = 1
+
+
+@dataclasses.dataclass
+class SharedLoss:
+    """Neighbouring updates that share one call of a loss."""
+
+    members: list[Member]
+    loss: Callable[..., Any] | None  # None is the compiled loss.
+    identity: Any = None
+    repeat: int = 1
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+
+@dataclasses.dataclass
+class Evaluation:
+    """The result of a loss on one replica's rows."""
+
+    objectives: dict[str, Any]  # By update. Their sum over the replicas is the batch's loss.
+    record: Callable[[], dict[str, Any]]  # Updates the metrics, and returns any logs it has.
+
+
+def compiled_evaluation(
+    model: keras.Model, names: list[str], shard: Shard, training: bool
+) -> Evaluation:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(shard.data)
+    y_pred = _keras.forward(model, x, training)
+    loss = _keras.compiled_loss(model, x, y, y_pred, sample_weight, training)
+    objective, value, weight = shard.weigh_compiled(model, loss, y_pred, sample_weight)
+
+    def record() -> dict[str, Any]:
+        _keras.loss_tracker(model).update_state(value, sample_weight=weight)
+        return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    return Evaluation(dict.fromkeys(names, objective), record)
+
+
+def custom_losses(
+    result: Any, names: list[str], update_names: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits what a loss returned into the losses of `names` and what is only logged."""
+    if not isinstance(result, Mapping):
+        return dict.fromkeys(names, _scalar(result, names[0])), {}
+    for name in names:
+        if name not in result:
+            raise ValueError(
+                f"The loss of the update {name!r} returned a dict without the entry {name!r}. "
+                f"Its entries are {listed(result)}."
+            )
+    extras = {}
+    for key, value in result.items():
+        if key in update_names and update_names[key] != update_names[names[0]]:
+            raise ValueError(
+                f"The loss of the update {names[0]!r} returned the entry {key!r}, which collides "
+                "with an update that has another loss."
+            )
+        if key not in update_names:
+            extras[key] = _loggable(value, key, names[0])
+    return {name: _scalar(result[name], name) for name in names}, extras
+
+
+def first_entry(result: Any, name: str) -> str | None:
+    """Returns what is equal for two updates to which one loss gave the very same value."""
+    if not isinstance(result, Mapping):
+        return None
+    return next(key for key, value in result.items() if value is result[name])
+
+
+def _scalar(value: Any, name: str) -> Any:
+    if not (ops.is_tensor(value) and keras.backend.is_float_dtype(value.dtype)):
+        found = f"a tensor of {value.dtype!r}" if ops.is_tensor(value) else type(value).__name__
+    elif value.shape and any(length != 1 for length in value.shape):
+        found = f"a tensor of shape {tuple(value.shape)}"
+    else:
+        scalar = ops.reshape(value, ())
+        return ops.cast(scalar, "float32") if ops.dtype(scalar).endswith("16") else scalar
+    raise TypeError(
+        f"The loss of the update {name!r} must return the batch's mean loss as a float scalar "
+        f"tensor, or a dict of them. It returned {found}."
+    )
+
+
+def _loggable(value: Any, key: Any, name: str) -> Any:
+    try:
+        tensor = ops.convert_to_tensor(value)
+    except (TypeError, ValueError):
+        tensor = None
+    if not isinstance(key, str) or tensor is None or ops.dtype(tensor) == "string":
+        raise TypeError(
+            f"The loss of the update {name!r} returned the entry {key!r}, which cannot be logged. "
+            f"Expected a string and a number, and received a {type(value).__name__}."
+        )
+    return ops.mean(ops.cast(tensor, keras.config.floatx()))
+
+
+def gradients(
+    members: list[Member], evaluate: Callable[[], Evaluation]
+) -> tuple[Evaluation, dict[str, list[Any]]]:
+    """Returns the evaluation, and by update the gradients of its scaled objective."""
+
+    def scaled() -> tuple[dict[str, Any], Evaluation]:
+        evaluation = evaluate()
+        objectives = evaluation.objectives
+        return {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}, evaluation
+
+    found, evaluation = backend().gradients(scaled, {m.name: m.variables for m in members})
+    for member in members:
+        if all(gradient is None for gradient in found[member.name]):
+            raise ValueError(
+                f"The loss of the update {member.name!r} gives no gradient to any of its "
+                f"variables: {listed(variable.path for variable in member.variables)}."
+            )
+    return evaluation, found

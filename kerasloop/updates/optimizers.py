@@ -1,0 +1,89 @@
+"""A model's optimizers: those inside them, what each was built for, and their loss scales."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop import _keras
+from kerasloop.backend import backend
+from kerasloop.utils.checks import warn
+from kerasloop.utils.introspection import held_by
+from kerasloop.utils.wrapping import wrapped
+
+
+def attribute_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns the optimizers that the model or its layers hold, `model.optimizer` among them."""
+    return held_by(_keras.all_layers(model), keras.Optimizer)
+
+
+def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns those, and the members of a dict of optimizers, each once."""
+    held = attribute_optimizers(model)
+    members = [member for group in held for member in getattr(group, "by_name", {}).values()]
+    return list(dict.fromkeys(held + members))
+
+
+def weights_and_optimizer_state(model: keras.Model) -> list[keras.Variable]:
+    return [*model.weights, *(v for one in attribute_optimizers(model) for v in one.variables)]
+
+
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def has_members(optimizer: keras.Optimizer) -> bool:
+    """Tells whether the optimizer holds several: a group, or Keras's `MultiOptimizer`."""
+    return hasattr(unwrapped(optimizer), "optimizers")
+
+
+def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Returns the optimizers of a group, or the single one, without any loss scaler."""
+    optimizer = unwrapped(optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
+    """Returns each current rate, under the key that Keras's callbacks log it with."""
+    is_group = has_members(optimizer)
+    return {
+        "learning_rate" + f"_{one.name}" * is_group: float(np.asarray(one.learning_rate))
+        for one in members(optimizer)
+    }
+
+
+def weight_indices(model: keras.Model, optimizer: keras.Optimizer) -> list[int] | None:
+    """Returns which weights the optimizer was built for, if they are all the model's."""
+    indices = {id(weight): index for index, weight in enumerate(model.weights)}
+    found = [indices.get(id(variable), -1) for variable in _keras.trained_variables(optimizer)]
+    return found if found and -1 not in found else None
+
+
+def build_for_indices(model: keras.Model, optimizer: keras.Optimizer, indices: Any) -> None:
+    if not optimizer.built:
+        weights = model.weights
+        with backend().outside_step(model):
+            optimizer.build([weights[index] for index in indices])
+
+
+@contextlib.contextmanager
+def warning_if_unscaled(optimizers: list[keras.Optimizer]) -> Iterator[None]:
+    scalers = [one for one in optimizers if isinstance(one, keras.optimizers.LossScaleOptimizer)]
+    called: list[Callable[..., Any]] = []
+
+    def noted(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        called.append(method)
+        return method(*args, **kwargs)
+
+    methods = [(scaler.apply, scaler.scale_loss) for scaler in scalers]
+    with wrapped(scalers, "apply", noted), wrapped(scalers, "scale_loss", noted):
+        yield
+    if any(apply in called and scale_loss not in called for apply, scale_loss in methods):
+        warn(
+            "`train_step` applies gradients with a `LossScaleOptimizer`, but never calls its "
+            "`scale_loss`. The optimizer divides the gradients by the scale all the same, so the "
+            "model learns thousands of times too slowly. Take the gradients of "
+            "`optimizer.scale_loss(loss)`, computed inside the tape."
+        )

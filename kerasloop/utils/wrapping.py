@@ -1,0 +1,48 @@
+"""Ways to stand in front of another library's object, without patching its class."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def patched(target: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes on one instance, unseen by Keras's tracking, and then puts all back."""
+    attributes = vars(target)
+    previous = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(previous)
+
+
+@contextlib.contextmanager
+def wrapped(targets: Iterable[Any], name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Sends the calls of one method of each target to `wrapper(method, *args, **kwargs)`."""
+    with contextlib.ExitStack() as stack:
+        for target in targets:
+            method = functools.partial(wrapper, getattr(target, name))
+            stack.enter_context(patched(target, **{name: method}))
+        yield
+
+
+class WatchedFile:
+    """A file that reports each text just before it is written."""
+
+    def __init__(self, file: Any, report: Callable[[str], None]) -> None:
+        self._file = file
+        self._report = report
+
+    def write(self, text: str) -> Any:
+        self._report(text)
+        return self._file.write(text)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
