@@ -2,16 +2,7 @@
 
 from keras import layers
 from measuring import Ratio, in_turns, row, table, timed
-from models import (
-    Workload,
-    attention,
-    chain,
-    convolutional,
-    dense,
-    embedded,
-    normalized,
-    recurrent,
-)
+from models import Workload, attention, chain, convolutional, dense, embedded, normalized, recurrent
 
 SECONDS_A_CALL = 0.7
 

@@ -9,6 +9,7 @@ import everyday
 import keras
 import memory
 import psutil
+import recurrent
 import replays
 import saves
 import tensorflow as tf
@@ -24,6 +25,7 @@ SECTIONS = {
     "lengths": lambda options: cold.measure_lengths(options.rounds),
     "sizes": lambda options: cold.measure_sizes(options.rounds),
     "engines": lambda options: engines.measure(options.rounds),
+    "recurrent": lambda options: recurrent.measure(options.rounds),
     "peaks": lambda options: memory.measure_peaks(),
     "growth": lambda options: memory.measure_growth(options.rounds),
     "endurance": lambda options: memory.measure_endurance(),

@@ -1,7 +1,7 @@
 """The loop that most people write first, as one call.
 
 Nadam, regularization losses, training data of unknown length that restarts, several validation
-sets, stock callbacks, and a `History` to plot.
+sets, built-in callbacks, and a `History` to plot.
 """
 
 import pathlib

@@ -61,7 +61,7 @@ def wgan(repeat=5, every=1, lazy=False, **options):
 
 
 class ClassicGan(keras.Model):
-    """Written for stock Keras, with its own `compile`, `metrics` and `train_step`."""
+    """Written for plain Keras, with its own `compile`, `metrics` and `train_step`."""
 
     def __init__(self):
         super().__init__()

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("fit_cases")
+
 settings.register_profile(
     "seeded",
     deadline=None,

@@ -14,8 +14,7 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from packaging.version import Version
 
 import kerasloop
@@ -27,6 +26,7 @@ gc.set_threshold(200_000)
 
 ROOT = pathlib.Path(__file__).parent.parent
 ENGINES = ["eager", "graph", "xla"]
+COMPILED = ENGINES[1:]
 EAGER = {"verbose": 0, "engine": "eager"}  # For tests of the loop, which need no trace.
 
 
@@ -100,13 +100,13 @@ class Tape(kerasloop.CustomFitModel, keras.Model):
         self.compile(**options)
 
     def train_step(self, data):
-        first = tf.cast(tf.reshape(keras.tree.flatten(data)[0], [-1])[0], "float32")
-        self.tape.assign(tf.tensor_scatter_nd_update(self.tape, [[self.count % 2048]], [first]))
+        first = ops.cast(ops.reshape(keras.tree.flatten(data)[0], (-1,))[0], "float32")
+        self.tape.assign(ops.where(ops.arange(2048) == self.count % 2048, first, self.tape))
         self.count.assign_add(1)
         return {"loss": first, "steps": self.count + 0}
 
     def test_step(self, data):
-        return {"loss": tf.reduce_mean(keras.tree.flatten(data)[0])}
+        return {"loss": ops.mean(keras.tree.flatten(data)[0])}
 
     def trained(self):
         return self.tape.numpy()[: int(self.count)].astype(int).tolist()
@@ -116,11 +116,16 @@ class Tape(kerasloop.CustomFitModel, keras.Model):
         return self
 
 
+def call_in_step(function):
+    """Runs Python at each step of a compiled engine, for which `keras.ops` has no way."""
+    pytest.importorskip("tensorflow").py_function(function, [], [])
+
+
 class SlowTape(Tape):
     """Its steps take so long that the next batches are always read meanwhile."""
 
     def train_step(self, data):
-        tf.py_function(lambda: time.sleep(0.01), [], [])
+        call_in_step(lambda: time.sleep(0.01))
         return super().train_step(data)
 
 
@@ -182,6 +187,22 @@ def saves(folder):
 def saved_step(folder):
     newest = Store(folder, keep=1).newest()
     return newest and newest.state["progress"]["step"]
+
+
+def saved_steps(path):
+    return int(keras.models.load_model(path).optimizer.iterations)
+
+
+def scalars(folder):
+    tf, found = pytest.importorskip("tensorflow"), {}
+    for path in sorted(folder.glob("events*")):
+        for event in tf.compat.v1.train.summary_iterator(str(path)):
+            for value in event.summary.value:
+                if value.metadata.plugin_data.plugin_name == "scalars":
+                    found.setdefault(value.tag, {})[event.step] = float(
+                        tf.make_ndarray(value.tensor)
+                    )
+    return found
 
 
 def values(variables):
@@ -246,3 +267,11 @@ def run_python(*arguments, cwd=None, prefix=(), **variables):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+def in_new_process(function, *arguments, flags=(), **options):
+    """Calls a function of a test module with these strings, and returns what it printed."""
+    path = pathlib.Path(function.__code__.co_filename)
+    call = f"import {path.stem}; {path.stem}.{function.__name__}(*sys.argv[1:])"
+    script = f"import sys; sys.path.append({str(path.parent)!r}); {call}"
+    return run_python(*flags, "-c", script, *arguments, **options)

@@ -51,7 +51,7 @@ def accumulating():
     return two_layers(optimizer=optimizers), {"x": pipeline}
 
 
-def own_losses():
+def custom_losses():
     endless = (np.random.normal(size=(5, 3)) for _ in iter(int, 1))
     model = adversarial.wgan(repeat=2, every=2, lazy=True)
     return model, {"x": endless, "steps_per_epoch": 3, "validation_data": {"held": (X[:5],)}}
@@ -76,7 +76,7 @@ def summed():
     return model, {"x": X[:7], "y": Y[:7], "batch_size": 3}
 
 
-def own_step():
+def custom_step():
     class Own(kerasloop.CustomFitModel, keras.Sequential):
         def train_step(self, data):
             return super().train_step(data)
@@ -99,7 +99,17 @@ def eager():
     return two_layers(), {"x": X[:7], "y": Y[:7], "batch_size": 4, "engine": "eager"}
 
 
-CASES = [uneven, clipped, accumulating, own_losses, masked, summed, own_step, once_a_pass, eager]
+CASES = [
+    uneven,
+    clipped,
+    accumulating,
+    custom_losses,
+    masked,
+    summed,
+    custom_step,
+    once_a_pass,
+    eager,
+]
 
 
 def train(case, scope=contextlib.nullcontext, inside=False):

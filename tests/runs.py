@@ -8,10 +8,9 @@ import signal
 import sys
 import warnings
 
-import adversarial
 import keras
 import numpy as np
-import tensorflow as tf
+import pytest
 from helpers import EAGER, Tape, batches_of, regression, values
 from keras import layers
 
@@ -144,6 +143,7 @@ def grain_batches():
 
 
 def pipeline():
+    tf = pytest.importorskip("tensorflow")
     return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(9).batch(2).prefetch(2)
 
 
@@ -183,6 +183,12 @@ def varying():
     return model, {"x": ((np.random.normal(size=(4, n, 2)), Y[:4]) for n in lengths)}
 
 
+def gan():
+    import adversarial
+
+    return adversarial.classic_gan(), {"x": X[:20], "batch_size": 4}
+
+
 RUNS = {
     "arrays": arrays,
     "pipeline": with_data(pipeline),
@@ -193,7 +199,7 @@ RUNS = {
     "stateful": with_data(Stateful),
     "recurrent": recurrent,
     "varying": varying,
-    "gan": lambda: (adversarial.classic_gan(), {"x": X[:20], "batch_size": 4}),
+    "gan": gan,
 }
 
 

@@ -86,7 +86,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         return frozenset(filter(None, map(rarely, names)))
 
     script = Script(
-        style=one_of("functional", "subclass", "built subclass", "own step"),
+        style=one_of("functional", "subclass", "built subclass", "custom step"),
         sequence=rarely(*["pooled"] * 4, "SimpleRNN", "GRU", "LSTM", "attention", share=0.35),
         lookup=rarely("integers", "strings", share=0.2),
         extras=some_of("normalization", "batch norm", "dropout", "constraint", "regularizer"),
@@ -142,7 +142,7 @@ def what_fit_needs(script):
         changes["style"] = "subclass"
     if script.optimizer == "Muon" and script.policy == "float64":
         changes["policy"] = "float32"
-    if script.optimizer == "dict" and script.style == "own step":
+    if script.optimizer == "dict" and script.style == "custom step":
         changes["style"] = "subclass"
     return changes
 
@@ -412,7 +412,7 @@ class Subclass(keras.Model):
         return super().__call__(x.parts if isinstance(x, Record) else x, **options)
 
 
-class OwnStep(Subclass):
+class CustomStep(Subclass):
     def train_step(self, data):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
@@ -427,7 +427,7 @@ class OwnStep(Subclass):
         return {"loss": ops.mean(self.compute_loss(x, y, self(x), weights))}
 
 
-class OwnRows(Subclass):
+class CustomRows(Subclass):
     """Keras's steps count the rows of their first input, which they cannot find in a record."""
 
     def train_step(self, data):
@@ -452,8 +452,8 @@ def model_of(script, adapts=True):
         inputs = pack([keras.Input(part.shape[1:], dtype=dtype) for part, dtype in kinds])
         dtype = keras.config.dtype_policy().compute_dtype
         return keras.Model(inputs, forward(made, inputs, dtype)), made
-    stock = OwnRows if script.container == "dataclass" else Subclass
-    model = (OwnStep if script.style == "own step" else stock)(made)
+    builtin = CustomRows if script.container == "dataclass" else Subclass
+    model = (CustomStep if script.style == "custom step" else builtin)(made)
     if script.style == "built subclass":
         build(script, model)
     return model, made

@@ -1,27 +1,33 @@
-import datetime
+"""Wrong arguments, which are refused early and by name."""
+
 import itertools
 import re
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import (
-    Tape,
-    after_step,
-    assert_close,
-    batches_of,
-    counting,
-    regression,
-    two_layers,
-    values,
-)
+from helpers import Tape, assert_close, batches_of, counting, regression, two_layers, values
 
 import kerasloop
 
 X, Y = regression()
 SETS = {"a": (X, Y), "b": (X, Y)}
-ENDLESS = tf.data.Dataset.from_tensors((X, Y)).repeat()
+
+
+class Repeating(keras.utils.PyDataset):
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
+    @property
+    def num_batches(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return X, Y
+
+
+ENDLESS = Repeating(None)
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +79,7 @@ def test_a_wrong_argument_is_named_with_what_was_expected_and_what_came(model, n
         ({"validation_data": {"bad": (X, Y[:5])}}, "the validation set 'bad' .* same number"),
         ({"x": X[:0], "y": Y[:0]}, "the training data: it is empty"),
         ({"x": iter([]), "y": None}, "the training data: it is empty"),
-        ({"x": ENDLESS.take(0), "y": None}, "the training data: it is empty"),
+        ({"x": Repeating(0), "y": None}, "the training data: it is empty"),
         ({"validation_data": {"none": (X[:0], Y[:0])}}, "set 'none': it is empty"),
         ({"x": ENDLESS}, "`y` must be None"),
         ({"x": ENDLESS, "y": None}, "endless, so `steps_per_epoch`"),
@@ -124,29 +130,3 @@ def test_whole_numbers_as_people_compute_them():
     model = Tape()
     model.fit_custom(counting(), steps_per_epoch=np.ceil(2.5), epochs=np.int64(2), verbose=False)
     assert model.trained() == list(range(6))
-
-
-def test_a_budget_lifts_the_limit_on_epochs_and_closes_the_last_one():
-    model, data = Tape(), {"steps_per_epoch": 4, "validation_data": (X, Y), "verbose": 0}
-    history = model.fit_custom(counting(), max_steps=10, **data)
-    assert history.history["steps"] == [4, 8, 10]
-    assert len(history.history["val_loss"]) == history.params["epochs"] == 3
-    assert model.rewind().fit_custom(counting(), epochs=2, max_steps=10, **data).epoch == [0, 1]
-    history = model.rewind().fit_custom(
-        counting(), max_time=datetime.timedelta(seconds=0.2), **data
-    )
-    assert history.history["steps"][-1] == int(model.count) > 0
-    assert len(history.history["val_loss"]) == len(history.epoch)
-    assert type(history.params["epochs"]) is int
-
-
-def test_a_step_count_of_minus_one_goes_on_until_the_data_ends_as_in_fit():
-    rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
-    options = {"steps_per_epoch": -1, "validation_data": rows, "validation_steps": -1, "epochs": 2}
-    stock, model = two_layers(mixed=False), two_layers(jit_compile=False)
-    expected = stock.fit(rows, shuffle=False, verbose=0, **options)
-    history = model.fit_custom(rows, verbose=0, **options)
-    assert_close([model, history, history.params], [stock, expected, expected.params])
-    stop = after_step(lambda batch: setattr(model, "stop_training", batch == 6))
-    model.fit_custom(rows.repeat(), steps_per_epoch=-1, callbacks=[stop], verbose=0)
-    assert int(model.optimizer.iterations) == 10 + 7

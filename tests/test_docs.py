@@ -10,6 +10,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "tools.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs_and_trains(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,12 @@ from scripts import (
 
 import kerasloop
 
-pytestmark = [pytest.mark.generated, pytest.mark.timeout(0), pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.generated,
+    pytest.mark.timeout(0),
+    pytest.mark.filterwarnings("ignore"),
+]
 
 CAUSES = ["kill", "source error", "divergence"]
 RESUMED_EPOCHS = 3  # So that there may be two passes to skip.

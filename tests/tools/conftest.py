@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kerasloop.stepper import Stepper
+from kerasloop.loop.inner import InnerLoop
 
 os.environ.update(
     DO_NOT_TRACK="true",
@@ -19,13 +19,13 @@ os.environ.update(
 @pytest.fixture
 def blocks(monkeypatch):
     """Collects the lengths of the blocks of training."""
-    lengths, advance = [], Stepper.advance
+    lengths, run_block = [], InnerLoop.run_block
 
     def counted(self, *args):
         self.runner.step_seconds = min(self.runner.step_seconds, 1e-4)  # On any machine.
-        steps = advance(self, *args)
+        steps = run_block(self, *args)
         lengths.extend([steps] * (steps > 0 and self.feed.source.name == "the training data"))
         return steps
 
-    monkeypatch.setattr(Stepper, "advance", counted)
+    monkeypatch.setattr(InnerLoop, "run_block", counted)
     return lengths

@@ -1,0 +1,157 @@
+"""The length of a block, and what must not depend on it: stops and shared generators."""
+
+import itertools
+import math
+import random
+
+import keras
+import numpy as np
+import pytest
+from helpers import (
+    EAGER,
+    Calls,
+    SlowTape,
+    Tape,
+    after_step,
+    constant_model,
+    counting,
+    numbered,
+    targets,
+    user_warnings,
+)
+
+from kerasloop.loop.block_length import steps_per_loop
+
+ROWS = np.arange(600.0)[:, None]
+OPTIONS = {"batch_size": 1, "shuffle": False, "verbose": 0}
+
+
+@pytest.mark.parametrize(
+    ("limits", "steps"),
+    [
+        ({}, 512),
+        ({"max_block_steps": 7}, 7),
+        ({"max_block_steps": 9999}, 512),
+        ({"one_at_a_time": True}, 1),
+        ({"steps_left": 30, "steps_until_hook": 40, "steps_until_save": 50}, 30),
+        ({"steps_until_hook": 40, "steps_until_save": 50}, 40),
+        ({"steps_until_save": 50}, 50),
+        ({"step_seconds": 0}, 1),
+        ({"step_seconds": 0.03}, 4),  # The first count that passes a tenth of a second.
+        ({"step_seconds": 5}, 1),
+        ({"step_seconds": 2**-10, "seconds_left": 2**-6}, 16),
+        ({"seconds_left": -1}, 1),
+    ],
+)
+def test_a_block_ends_at_the_nearest_limit(limits, steps):
+    none = dict.fromkeys(["steps_left", "steps_until_hook", "steps_until_save"], math.inf)
+    none |= {"max_block_steps": None, "one_at_a_time": False, "seconds_left": math.inf}
+    assert steps_per_loop(**none | {"step_seconds": 1e-6} | limits) == steps
+
+
+def setting(model, flag, value=True):
+    return lambda *_, **__: setattr(model, flag, value)
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize(("epoch", "before"), [(None, 0), (0, 0), (1, 600)])
+def test_a_stop_before_an_epochs_steps_allows_one_more_call_as_in_fit(epoch, before, stride):
+    model = Tape(steps_per_execution=stride)
+    model.fit_custom(ROWS, **OPTIONS)  # Now blocks are long from the first step.
+    stop = setting(model, "stop_training")
+    hook = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: epoch is None and stop(),
+        on_epoch_begin=lambda index, _: index == epoch and stop(),
+    )
+    for method in ("fit", "fit_custom"):
+        getattr(model.rewind(), method)(ROWS, epochs=3, callbacks=[hook], **OPTIONS)
+        assert int(model.count) == before + stride
+
+
+def test_a_stop_before_a_validation_allows_one_batch():
+    model, hook = constant_model(), keras.callbacks.Callback()
+    hook.on_test_begin = setting(model, "stop_evaluating")
+    history = model.fit_custom(
+        *targets(0), validation_data=(ROWS, ROWS + 3), epochs=3, callbacks=[hook], **OPTIONS
+    )
+    assert history.history["val_loss"] == [9, 9, 9]
+
+
+@pytest.mark.parametrize("method", ["fit", "fit_custom"])
+def test_a_stop_that_is_taken_back_ends_only_the_epoch(method):
+    model = Tape(run_eagerly=True)
+    hook = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: setting(model, "stop_training", batch == 1)(),
+        on_epoch_end=setting(model, "stop_training", False),
+    )
+    getattr(model, method)(ROWS, epochs=3, callbacks=[hook], **OPTIONS)
+    assert model.trained() == [0, 1] * 3
+
+
+@pytest.mark.parametrize("block", [1, None])
+def test_a_stop_from_an_async_safe_hook_is_on_time_or_warned_of(block):
+    model = Tape()
+    hook = after_step(lambda batch: batch == 20 and setting(model, "stop_training")())
+    hook.async_safe = True
+    with user_warnings() as warned:
+        model.fit_custom(ROWS, callbacks=[hook], max_block_steps=block, **OPTIONS)
+    late = int(model.count) - 21
+    assert [f"{late} more steps" in message for message in warned] == [True] * (late > 0)
+    assert block is None or late == 0
+
+
+DRAWS = {
+    "numpy": lambda: np.random.randint(1000),
+    "python": lambda: random.randrange(1000),
+    "tensorflow": lambda: int(
+        pytest.importorskip("tensorflow").random.uniform((), 0, 1000, "int32")
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("async_safe", [False, True])
+@pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end"])
+@pytest.mark.parametrize("module", DRAWS)
+def test_a_source_and_a_hook_take_turns_at_a_global_generator(module, hook, async_safe):
+    draw, model = DRAWS[module], Tape()
+    model.fit_custom(counting(9), verbose=0)
+    callback = keras.callbacks.LambdaCallback(**{hook: lambda *_, **__: draw()})
+    callback.async_safe = async_safe
+    keras.utils.set_random_seed(0)
+    with user_warnings() as warned:
+        batches = (numbered(draw()) for _ in itertools.count())
+        model.rewind().fit_custom(batches, max_steps=50, callbacks=[callback], verbose=0)
+    keras.utils.set_random_seed(0)
+    numbers = [draw() for _ in range(100)]
+    assert (model.trained(), warned) == (numbers[hook.endswith("begin") :: 2], [])
+
+
+def test_so_do_a_source_and_an_eager_step():
+    class Drawing(Tape):
+        def train_step(self, data):
+            np.random.randint(1000)
+            return super().train_step(data)
+
+    model = Drawing()
+    np.random.seed(0)
+    model.fit_custom((numbered(np.random.randint(1000)) for _ in range(30)), **EAGER)
+    assert model.trained() == np.random.RandomState(0).randint(1000, size=60)[::2].tolist()
+
+
+def test_a_hook_that_begins_to_draw_after_reading_ahead_gets_one_warning():
+    batches = (numbered(np.random.randint(9)) for _ in range(30))
+    hook = after_step(lambda batch: batch > 5 and np.random.random())
+    with user_warnings() as warned:
+        Tape().fit_custom(batches, callbacks=[hook], verbose=0)
+    assert len(warned) == 1
+    assert "`np.random`" in warned[0]
+
+
+def test_a_source_is_still_read_ahead_of_hooks_that_leave_its_generator_alone():
+    drawn, leads = [], []
+    batches = (np.random.random((2, 1)) for _ in counting(9, drawn))
+    hook = after_step(lambda batch: leads.append(len(drawn) - batch - 1) or random.random())
+    with user_warnings() as warned:
+        SlowTape().fit_custom(batches, callbacks=[hook, Calls()], verbose=0)
+    assert (max(leads) > 0, warned) == (True, [])

@@ -1,0 +1,276 @@
+"""How much a resume reads again, and the sources of other libraries that save their position."""
+
+import itertools
+
+import keras
+import numpy as np
+import pytest
+from helpers import (
+    EAGER,
+    Kill,
+    Tape,
+    after_step,
+    counting,
+    numbered,
+    raising,
+    regression,
+    two_layers,
+    user_warnings,
+)
+from rereading import ROWS, Augmenting, Reads, train
+
+from kerasloop import Checkpoint
+
+
+def shuffled(read):
+    tf = pytest.importorskip("tensorflow")
+    batches = tf.data.Dataset.from_tensor_slices(ROWS).batch(2)
+    # In front of the shuffle, so that its buffer costs a whole pass to fill.
+    slow = batches.map(lambda x: tf.ensure_shape(tf.numpy_function(read, [x], x.dtype), x.shape))
+    return slow.shuffle(5).prefetch(1)
+
+
+def generator_function(read):
+    rng = np.random.default_rng(0)
+
+    def batches():
+        for index in rng.permutation(5):
+            yield read(numbered(100 * index + np.random.randint(100)))
+
+    return batches
+
+
+def with_noise_of_its_own(read):
+    rng = np.random.default_rng(0)
+    return lambda: (read(numbered(rng.integers(1000))) for _ in range(5))
+
+
+@pytest.mark.parametrize("stop", [40, 37])
+@pytest.mark.parametrize(
+    ("make", "to_skip"), [(Augmenting, 0), (shuffled, 0), (generator_function, 6)]
+)
+def test_a_slow_source_is_read_again_for_one_pass(tmp_path, clock, make, to_skip, stop):
+    read, options = Reads(clock, 1), {"steps_per_epoch": 5, "epochs": 9}
+    with pytest.raises(Kill):
+        train(
+            make, read, Checkpoint(tmp_path, stop), callbacks=[raising(Kill, stop + 1)], **options
+        )
+    resumed = train(make, read, tmp_path, **options)
+    first = 5 if make is shuffled else 1  # What it takes to show the step one batch.
+    assert read.count <= first + to_skip + 5 + 5
+    assert resumed == train(make, read, None, **options)
+
+
+def test_the_time_spent_reading_adds_up_over_calls_and_sets(tmp_path, clock):
+    read, counts = Reads(clock, 0.22), []
+
+    def call(epochs, folder):
+        options = {"validation_data": Augmenting(read), "epochs": epochs}
+        return train(Augmenting, read, folder, **options)
+
+    for epochs in (2, 4, 5, 6, 7):
+        resumed = call(epochs, tmp_path)
+        counts.append(read.count)
+    assert counts == [20, 40, 50, 21, 21]
+    assert resumed == call(7, None)
+
+
+@pytest.mark.parametrize(("replay", "seconds"), [("all", 1), ("auto", 0.4), ("auto", 1)])
+def test_a_source_that_cannot_skip_needs_a_whole_replay(tmp_path, clock, replay, seconds):
+    read, checkpoint = Reads(clock, seconds), Checkpoint(tmp_path, replay=replay)
+    train(with_noise_of_its_own, read, checkpoint, epochs=4)
+    resumed = train(with_noise_of_its_own, read, checkpoint, epochs=5)
+    if (replay, seconds) == ("auto", 1):
+        assert ['replay="all"' in text for text in resumed[2]] == [True]
+    else:
+        assert read.count == 25
+        assert resumed == train(with_noise_of_its_own, read, None, epochs=5)
+
+
+def test_a_replay_that_turns_out_slow_skips_the_passes_that_are_left(tmp_path, clock):
+    train(Augmenting, Reads(clock, 0), tmp_path, epochs=12)
+    read = Reads(clock, 7)
+    resumed = train(Augmenting, read, tmp_path, epochs=13)
+    assert read.count <= 25
+    assert resumed == train(Augmenting, read, None, epochs=13)
+
+
+@pytest.mark.parametrize("replay", ["auto", "all", "none"])
+def test_a_finished_run_reads_one_batch(tmp_path, clock, replay):
+    read, checkpoint = Reads(clock, 0), Checkpoint(tmp_path, replay=replay)
+    options = {"validation_data": Augmenting(read), "epochs": 3}
+    first = train(generator_function, read, checkpoint, **options), np.random.random()
+    assert (train(generator_function, read, checkpoint, **options), np.random.random()) == first
+    assert read.count == 1
+
+
+def test_a_finished_call_leaves_an_iterator_to_the_next_one(tmp_path):
+    options = {"steps_per_epoch": 3, "checkpoint": tmp_path, **EAGER}
+    Tape().fit_custom(counting(), epochs=2, **options)
+    model, batches = Tape(), counting()
+    with user_warnings() as warned:
+        for epochs in (2, 3, 3, 4):
+            model.fit_custom(batches, epochs=epochs, **options)
+    assert (model.trained(), warned) == (list(range(12)), [])
+
+
+def test_with_no_replay_the_data_starts_afresh_and_the_call_says_so_once(tmp_path, clock):
+    def make(read):
+        return map(read, counting())
+
+    read, checkpoint = Reads(clock, 0), Checkpoint(tmp_path, replay="none")
+    for epochs in (2, 3):
+        options = {"validation_data": make(read), "validation_steps": 1, "steps_per_epoch": 2}
+        trained, _, warned = train(make, read, checkpoint, epochs=epochs, **options)
+    assert (trained, read.count) == ([0, 1, 2, 3, 0, 1], 3)
+    assert ["starts afresh" in text for text in warned] == [True]
+
+
+def test_with_no_replay_short_calls_end_their_epochs_and_see_new_orders(tmp_path, clock):
+    read, checkpoint = Reads(clock, 0), Checkpoint(tmp_path, replay="none")
+    options = {"callbacks": [after_step(lambda _: clock.sleep(1))], "max_time": 2, "epochs": 2}
+    for _ in range(5):
+        trained, history, _ = train(Augmenting, read, checkpoint, **options)
+    assert history["steps"] == [5, 10]
+    assert len({value // 100 for value in trained[::2]}) > 1
+
+
+@pytest.mark.parametrize("replay", ["all", "none"])
+def test_arrays_go_on_exactly_whatever_replay_says(tmp_path, clock, replay):
+    read, options = Reads(clock, 0), {"batch_size": 2, "steps_per_epoch": 3}
+    for epochs in (1, 3):
+        checkpoint = Checkpoint(tmp_path, replay=replay)
+        resumed = train(lambda _: ROWS, read, checkpoint, epochs=epochs, **options)
+    assert resumed == train(lambda _: ROWS, read, None, epochs=3, **options)
+
+
+def test_a_call_trains_for_half_of_its_time_however_long_the_replay_took(tmp_path, clock):
+    read, found = Reads(clock, 1), []
+    options = {"steps_per_epoch": 100, "max_time": 10, "max_block_steps": 1}
+    for _ in range(3):
+        trained, _, warned = train(lambda read: map(read, counting()), read, tmp_path, **options)
+        found.append((len(trained), ["overruns its `max_time`" in text for text in warned]))
+    assert found == [(10, []), (16, [True]), (22, [True])]
+    assert trained == list(range(22))
+
+
+def test_a_short_replay_counts_towards_the_time(tmp_path, clock):
+    def call(seconds):
+        options = {"steps_per_epoch": 100, "max_time": seconds, "max_block_steps": 1}
+        return train(lambda read: map(read, counting()), Reads(clock, 1), tmp_path, **options)
+
+    call(3)
+    assert call(10) == (list(range(10)), {}, [])
+
+
+# Sources with a state
+
+
+def hugging_face(shuffles):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"x": np.arange(32.0)}).to_iterable_dataset(2)
+    rows = rows.shuffle(seed=1, buffer_size=8) if shuffles else rows
+    return rows.batch(4).with_format("numpy")
+
+
+def stateful_loader(workers):
+    torch = pytest.importorskip("torch")
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+    torch.manual_seed(0)
+    rows = torch.utils.data.TensorDataset(torch.arange(31.0)[:, None])
+    return loaders.StatefulDataLoader(rows, 4, shuffle=True, num_workers=workers)
+
+
+def after_kills(folder, make, stops):
+    """Returns what a run gives that is killed after each of these steps, and the warnings."""
+
+    def call(checkpoint, *callbacks):
+        model, data = Tape(), make()
+        set_epoch = getattr(data, "set_epoch", lambda epoch: None)
+        reshuffle = keras.callbacks.LambdaCallback(on_epoch_end=lambda e, _: set_epoch(e + 1))
+        options = {"validation_data": make(), "validation_steps": 3, "checkpoint": checkpoint}
+        history = model.fit_custom(
+            data, epochs=4, callbacks=[reshuffle, *callbacks], **options, **EAGER
+        )
+        return model.trained(), history.history
+
+    with user_warnings() as warned:
+        for done, stop in itertools.pairwise([0, *stops]):
+            with pytest.raises(Kill):
+                call(Checkpoint(folder, stop), raising(Kill, stop - done + 1))
+        result = call(folder)
+    return result, [text for text in warned if "exact" in text]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "stops"),
+    [
+        (lambda: hugging_face(shuffles=False), [5, 8, 13, 23]),
+        (lambda: hugging_face(shuffles=True), [8, 24]),
+        (lambda: stateful_loader(workers=0), [5, 8, 13, 23]),
+        (lambda: stateful_loader(workers=1), [13, 24]),
+    ],
+    ids=["datasets", "shuffled datasets", "torchdata", "torchdata with a worker"],
+)
+def test_the_sources_of_other_libraries_resume_exactly(tmp_path, make, stops):
+    resumed, warned = after_kills(tmp_path, make, stops)
+    assert (resumed[1]["steps"], warned) == ([8, 16, 24, 32], [])
+    assert resumed == after_kills(None, make, [])[0]
+
+
+def test_the_passes_after_a_resumed_one_of_hugging_face_are_whole(tmp_path):
+    def train(checkpoint, *callbacks):
+        model, options = Tape(), {"checkpoint": checkpoint, "callbacks": callbacks, **EAGER}
+        history = model.fit_custom(hugging_face(shuffles=False), epochs=3, **options)
+        return model.trained(), history.history
+
+    with pytest.raises(Kill):
+        train(Checkpoint(tmp_path, 5), raising(Kill, 6))
+    resumed = train(tmp_path)
+    assert (resumed[1]["steps"], resumed) == ([8, 16, 24], train(None))
+
+
+def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
+    torch = pytest.importorskip("torch")
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def train(epochs, checkpoint):
+        model = two_layers()
+        rows = torch.utils.data.TensorDataset(*map(torch.tensor, regression(32)))
+        torch.manual_seed(0)
+        x, held = (loaders.StatefulDataLoader(rows, 4, shuffle=True) for _ in range(2))
+        options = {"validation_data": held, "validation_steps": 3, "checkpoint": checkpoint}
+        return model.fit_custom(x, epochs=epochs, **options, **EAGER).history
+
+    train(2, tmp_path)
+    assert train(4, tmp_path) == train(4, None)
+
+
+def test_a_shuffle_buffer_that_hugging_face_does_not_save_gets_a_warning_and_a_cure(tmp_path):
+    def make():
+        return hugging_face(shuffles=True)
+
+    _, warned = after_kills(tmp_path / "loaded", make, [5])
+    assert "`lambda: dataset`" in warned[0]
+    assert after_kills(tmp_path / "read", lambda: make, [5]) == after_kills(None, lambda: make, [])
+
+
+def test_a_loaded_state_that_cuts_every_pass_short_gets_a_warning(tmp_path):
+    class Sticky:
+        start = place = 0
+
+        def __iter__(self):
+            for place in range(self.start + 1, 9):
+                self.place = place
+                yield numbered(place)
+
+        def state_dict(self):
+            return self.place
+
+        def load_state_dict(self, state):
+            self.start = state
+
+    Tape().fit_custom(Sticky(), max_steps=5, checkpoint=tmp_path, **EAGER)
+    with pytest.warns(UserWarning, match="gave only the 3 batches that were left"):
+        Tape().fit_custom(Sticky(), epochs=3, checkpoint=tmp_path, **EAGER)
