@@ -41,6 +41,9 @@ class Backend(Protocol):
     def repeat(self, times: int, action: Callable[[], Any]) -> None:
         """Runs the action so many times, and traces it once."""
 
+    def row_count(self, leaf: Any) -> Any:
+        """Returns the length of a tensor's first axis, even if its rank is not known."""
+
     def replica_count(self) -> int:
         """Returns among how many replicas Keras has split the batch of the running step."""
 

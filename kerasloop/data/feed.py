@@ -9,7 +9,7 @@ from typing import Any
 from kerasloop.data.block import MAX_BLOCK_STEPS, Block, BlockSlice
 from kerasloop.data.buffer import BlockBuffer
 from kerasloop.data.randomness import SourceRandomness
-from kerasloop.data.source import Position, Source
+from kerasloop.data.source import Position, Source, SourceInterrupted
 
 
 @dataclasses.dataclass
@@ -109,6 +109,8 @@ class Feed:
                 self.source.read(blocks, int(min(count, MAX_BLOCK_STEPS)), seconds)
         except KeyboardInterrupt:  # A second Ctrl-C waits for no batch.
             raise
+        except SourceInterrupted as error:  # It may have changed what the source gave.
+            blocks, self._error = [], error
         except BaseException as error:
             error.add_note(f"Raised while reading batch {self.source.index} of {self.source.name}.")
             self._error = error

@@ -11,6 +11,10 @@ from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block
 
 
+class SourceInterrupted(BaseException):
+    """The exception with which a signal breaks into a source that is being read."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Position:
     """The place in a source just after a batch."""

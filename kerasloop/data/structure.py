@@ -48,7 +48,7 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
     keys: Any = None
     if isinstance(value, tuple) or (isinstance(value, list) and not _is_written_array(value)):
         kind, items = type(value) if hasattr(value, "_fields") else tuple, value
-    elif value is None or hasattr(type(value), "has_value"):  # tf.data's `Optional`, as in `fit`.
+    elif value is None or _is_optional(value):  # `fit` does the same.
         return None
     elif isinstance(value, Mapping):
         if isinstance(value, OrderedDict):
@@ -125,6 +125,10 @@ def _as_record(value: Any) -> tuple[_Record, Any] | None:
     else:
         return None
     return _Record(kind, tuple(names)), [getattr(value, name) for name in names.values()]
+
+
+def _is_optional(value: Any) -> bool:
+    return type(value).__module__.startswith("tensorflow.") and hasattr(type(value), "has_value")
 
 
 def _is_written_array(value: Any) -> bool:

@@ -14,11 +14,12 @@ from kerasloop.backend import backend
 from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.manager import CallbackManager
+from kerasloop.data.source import SourceInterrupted
 from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.progress import Progress, TimeLimit
 from kerasloop.loop.saver import Saver
-from kerasloop.loop.signals import Signals, SourceInterrupted
+from kerasloop.loop.signals import Signals
 from kerasloop.loop.validation import Validation
 from kerasloop.mixin_state import MixinState
 from kerasloop.utils.checks import warn

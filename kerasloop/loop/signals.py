@@ -7,11 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from kerasloop.data.source import SourceInterrupted
+
 _FATAL_HANDLERS = signal.SIG_DFL, signal.default_int_handler
-
-
-class SourceInterrupted(BaseException):
-    """The exception with which a signal breaks into a source that is being read."""
 
 
 class Signals:
@@ -60,6 +58,8 @@ class Signals:
             self._in_source = True
             self._interrupt()
             yield
+            if not self._in_source:  # The source has caught it, and gone on.
+                raise SourceInterrupted
         finally:
             self._in_source = False
 

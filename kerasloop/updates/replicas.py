@@ -19,7 +19,7 @@ class Shard:
     @property
     def rows(self) -> Any:
         leaves = (leaf for leaf in keras.tree.flatten(self.data) if leaf is not None)
-        return keras.ops.shape(next(leaf for leaf in leaves if leaf.shape != ()))[0]
+        return backend().row_count(next(leaf for leaf in leaves if leaf.shape != ()))
 
     @property
     def share(self) -> float:

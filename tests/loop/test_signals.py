@@ -1,6 +1,7 @@
 """Ctrl-C, SIGTERM and SIGKILL."""
 
 import asyncio
+import contextlib
 import itertools
 import multiprocessing
 import signal
@@ -80,6 +81,22 @@ def test_a_signal_breaks_into_a_source_and_the_steps_so_far_are_saved(tmp_path, 
     model = Tape()
     model.fit_custom(counting(9), checkpoint=tmp_path, engine=engine, verbose=0)
     assert model.trained() == list(range(9))
+
+
+def test_what_a_source_gives_after_catching_the_signal_is_not_trained_on(tmp_path):
+    def forgiving():
+        for index in range(9):
+            batch = numbered(-1)
+            with contextlib.suppress(BaseException):  # As a bare `except` would.
+                if index == 3:
+                    signal.raise_signal(signal.SIGINT)
+                batch = numbered(index)
+            yield batch
+
+    model = Tape()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(forgiving(), checkpoint=tmp_path, max_block_steps=1, **EAGER)
+    assert (model.trained(), saved_step(tmp_path)) == ([0, 1, 2], 3)
 
 
 def test_after_a_signal_no_source_is_entered():

@@ -40,6 +40,10 @@ def repeat(times: int, action: Callable[[], Any]) -> None:
     tf.while_loop(lambda n: n < times, body, [0], parallel_iterations=1, maximum_iterations=times)
 
 
+def row_count(leaf: Any) -> tf.Tensor:
+    return tf.shape(leaf)[0]
+
+
 def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 

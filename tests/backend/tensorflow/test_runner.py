@@ -1,5 +1,6 @@
 """A custom step in TensorFlow's own terms, beside Keras's `fit`."""
 
+import keras
 import pytest
 import tensorflow as tf
 from fit_cases import (
@@ -8,6 +9,8 @@ from fit_cases import (
     assert_trains_as_in_fit,
     of_class,
 )
+
+import kerasloop
 
 
 class CustomStep(Subclassed):
@@ -33,3 +36,15 @@ def test_renaming_fit_changes_nothing(engine):
 @pytest.mark.slow
 def test_the_mixin_leaves_keras_methods_alone():
     assert_keras_methods_are_unchanged(of_class(CustomStep))
+
+
+def test_a_custom_loss_in_fit_takes_batches_of_unknown_rank():
+    def mean(model, data, training):
+        return tf.reduce_mean(data) + 0 * model.weights[0]
+
+    model = kerasloop.mix_in(keras.Model())
+    model.add_weight((), "zeros")
+    model.compile({"default": kerasloop.Update("sgd", loss=mean)})
+    batches = [[1.0, 1.0, 1.0], [9.0]]
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=tf.TensorSpec(None))
+    assert model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0).history["loss"] == [3]
