@@ -1,4 +1,4 @@
-"""The mixin."""
+"""`CustomFitModel`, the mixin: the methods of a Keras model that kerasloop adds or overrides."""
 
 import contextlib
 import dataclasses
@@ -42,7 +42,7 @@ class _Optimizers:
 
 
 class CustomFitModel:
-    """Adds `fit_custom` to a Keras model, and lets `compile` take a dict of optimizers.
+    """A mixin that adds `fit_custom` to a model, and lets `compile` take a dict of optimizers.
 
     Put it before `keras.Model` or `keras.Sequential` in the bases. For a model that already
     exists, use `kerasloop.mix_in`.

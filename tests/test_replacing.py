@@ -162,6 +162,7 @@ def test_it_survives_compile_and_copies_but_is_not_saved(tmp_path, kind, optimiz
     assert not hasattr(loaded.fit(X, Y, verbose=0), "engine")
 
 
+@pytest.mark.slow
 def test_scikit_learn_cross_validates_as_with_fit():
     def scores(prepare):
         def build(X, y):

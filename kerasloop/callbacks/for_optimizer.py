@@ -11,7 +11,7 @@ _RATE = "learning_rate"
 
 
 class ForOptimizer(Forwarder):
-    """Runs a callback as if the model had just one of its optimizers.
+    """A callback that runs another as if the model had just one of its optimizers.
 
     The rate that the callback logs appears as `learning_rate_<name>`.
 

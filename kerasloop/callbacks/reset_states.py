@@ -10,7 +10,7 @@ from kerasloop.updates.variables import recurrent_states
 
 
 class ResetStates(keras.callbacks.Callback):
-    """Resets stateful RNNs at the start of each epoch.
+    """A callback that resets stateful RNNs at the start of each epoch.
 
     Each validation set starts from the zero state, and leaves training's state as it was.
 

@@ -1,4 +1,4 @@
-"""The inner loop."""
+"""The inner loop, which reads a block, runs its steps and calls the batch hooks."""
 
 import concurrent.futures
 import contextlib

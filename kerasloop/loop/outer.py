@@ -1,4 +1,4 @@
-"""The outer loop."""
+"""The outer loop, which runs the epochs and decides what happens between two blocks."""
 
 import contextlib
 import dataclasses

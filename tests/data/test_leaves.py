@@ -162,6 +162,7 @@ def test_an_hdf5_dataset_is_read_by_batch_in_the_order_of_an_array(tmp_path, shu
         assert stored.rows_read == 3 * 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [None, "numpy"])
 def test_columns_of_a_hugging_face_dataset(form):
     datasets = pytest.importorskip("datasets")

@@ -106,6 +106,7 @@ def check():
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*HELD, *WHOLE])
 def test_any_source_trains_and_validates_like_clean_arrays(check, name):
     check((HELD | WHOLE)[name])

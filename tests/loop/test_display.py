@@ -68,6 +68,7 @@ def on_terminal(action, columns):
     return written, screen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [40, 120])
 def test_a_terminal_shows_a_bar_that_fits_and_keeps_only_the_lines(columns):
     written, screen = on_terminal(lambda: train(1), columns)

@@ -45,6 +45,7 @@ def with_noise_of_its_own(read):
     return lambda: (read(numbered(rng.integers(1000))) for _ in range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [40, 37])
 @pytest.mark.parametrize(
     ("make", "to_skip"), [(Augmenting, 0), (shuffled, 0), (generator_function, 6)]
@@ -219,6 +220,7 @@ def test_the_sources_of_other_libraries_resume_exactly(tmp_path, make, stops):
     assert resumed == after_kills(None, make, [])[0]
 
 
+@pytest.mark.slow
 def test_the_passes_after_a_resumed_one_of_hugging_face_are_whole(tmp_path):
     def train(checkpoint, *callbacks):
         model, options = Tape(), {"checkpoint": checkpoint, "callbacks": callbacks, **EAGER}
@@ -231,6 +233,7 @@ def test_the_passes_after_a_resumed_one_of_hugging_face_are_whole(tmp_path):
     assert (resumed[1]["steps"], resumed) == ([8, 16, 24], train(None))
 
 
+@pytest.mark.slow
 def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
     torch = pytest.importorskip("torch")
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
@@ -247,6 +250,7 @@ def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
     assert train(4, tmp_path) == train(4, None)
 
 
+@pytest.mark.slow
 def test_a_shuffle_buffer_that_hugging_face_does_not_save_gets_a_warning_and_a_cure(tmp_path):
     def make():
         return hugging_face(shuffles=True)

@@ -79,6 +79,7 @@ def test_ownership_errors(optimizers, message, built):
     assert model.gain.numpy() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["eager", "graph"])
 @pytest.mark.parametrize(
     ("result", "message"),

@@ -40,7 +40,7 @@ class MonitorAdapter(CallbackAdapter):
             )
         if self._sits_out(logs):
             return
-        # A built-in hook would warn again. A user's may have more to say, and is left to.
+        # A built-in hook would warn again. A custom one may have other warnings to give.
         is_muted = self._watches() and not is_overridden(self.inner, "on_epoch_end")
         with (
             warnings.catch_warnings(action="ignore") if is_muted else contextlib.nullcontext(),
