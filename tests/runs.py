@@ -184,6 +184,7 @@ def varying():
 
 
 def gan():
+    pytest.importorskip("tensorflow")
     import adversarial
 
     return adversarial.classic_gan(), {"x": X[:20], "batch_size": 4}

@@ -263,6 +263,7 @@ def test_a_restored_epoch_is_not_the_next_calls_first(tmp_path, restorer):
 
 
 def test_tensorboard_gets_every_set_every_rate_and_the_asked_steps(tmp_path):
+    pytest.importorskip("tensorflow")
     optimizers = {"body": keras.optimizers.SGD(0.5), "head": keras.optimizers.SGD(0.25)}
     board, calls = builtin.TensorBoard(tmp_path, update_freq=5, histogram_freq=1), Calls()
     options = {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -359,6 +360,7 @@ def test_optuna_prunes_on_a_named_set():
 
 @pytest.mark.parametrize("method", ["fit", "fit_custom"])
 def test_builtin_callbacks_reach_each_of_two_optimizers_in_every_keras(tmp_path, method):
+    pytest.importorskip("tensorflow")
     optimizers = {"body": keras.optimizers.SGD(2**-4), "head": keras.optimizers.SGD(2**-10)}
     callbacks = [
         builtin.LearningRateScheduler(lambda epoch, rate: rate / 2 if epoch == 0 else rate),

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import pytest
 from helpers import (
     SlowTape,
     Tape,
@@ -50,6 +51,7 @@ class Late(builtin.Callback):
 
 
 def test_async_safe_hooks_get_every_step_and_idle_builtin_hooks_cut_no_block(tmp_path):
+    pytest.importorskip("tensorflow")
     late = Late()
     callbacks = [
         builtin.ModelCheckpoint(tmp_path / "model.weights.h5", save_weights_only=True),

@@ -237,6 +237,8 @@ def test_closing_changes_come_after_the_save(tmp_path, on_epoch):
 
 
 def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
+    pytest.importorskip("tensorflow")
+
     class Counter(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
             self.state = {"steps": 0, "tests": 0, "epochs": ()}
