@@ -6,6 +6,7 @@ from kerasloop.diagnostics.plots import plot_history
 from kerasloop.mixing import mix_in
 from kerasloop.model import CustomFitModel
 from kerasloop.replacing import replace_fit
+from kerasloop.updates.grad import grad
 from kerasloop.updates.update import Update
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "Update",
     "__version__",
     "callbacks",
+    "grad",
     "mix_in",
     "plot_history",
     "replace_fit",

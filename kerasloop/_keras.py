@@ -9,6 +9,7 @@ from kerasloop.utils.private import Private, PrivateNameError, attribute, caller
 is_default = Private("keras.src.utils.python_utils:is_default")
 global_seed_generator = Private("keras.src.random.seed_generator:global_seed_generator")
 mask_of = Private("keras.src.backend.common.masking:get_keras_mask")
+set_mask = Private("keras.src.backend.common.masking:set_keras_mask")
 open_file = Private("keras.src.utils.file_utils:File")
 print_msg = Private("keras.src.utils.io_utils:print_msg")
 pythonify_logs = Private("keras.src.utils.python_utils:pythonify_logs")
@@ -152,6 +153,19 @@ def check_global_seed_generator() -> None:
     swap_global_seed_generator(previous)
     if found is not stand_in:
         raise PrivateNameError(_GLOBAL_SEED)
+
+
+# The innermost `StatelessScope`, which Keras keeps in the same place
+
+current_scope = Private("keras.src.backend.common.stateless_scope:get_stateless_scope")
+
+
+def swap_scope(scope: keras.StatelessScope | None) -> keras.StatelessScope | None:
+    previous = current_scope()
+    _set_global("stateless_scope", scope)
+    if current_scope() is not scope:
+        raise PrivateNameError("stateless_scope")
+    return previous
 
 
 # Built-in callbacks

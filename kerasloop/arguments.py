@@ -9,12 +9,12 @@ from typing import Any
 
 import keras
 
+from kerasloop.backend import ENGINES
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.data.leaves import is_stream
 from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, listed, warn
 
-ENGINES = ("auto", "xla", "graph", "eager")
 _NO_EPOCH_LIMIT = 2**31 - 1  # Callbacks expect an int.
 
 
@@ -70,7 +70,7 @@ class Arguments:
         self.max_time = checks.check_seconds("max_time", self.max_time)
         checks.check_choice("verbose", self.verbose, ("auto", 0, 1, 2))
         checks.check_choice("shuffle", self.shuffle, (True, False, "batch", None))
-        checks.check_choice("engine", self.engine, ENGINES)
+        _check_engine(self.engine)
         self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
         split = self.validation_split = self.validation_split or 0.0
         if not (isinstance(split, numbers.Real) and 0 <= float(split) < 1):
@@ -138,6 +138,18 @@ class Arguments:
         if limit and (value is None or value > limit):
             warn(f"Limiting {name} to {limit}, as Keras's configuration says.")
             setattr(self, name, limit)
+
+
+def _check_engine(engine: Any) -> None:
+    name = keras.config.backend()
+    offered = ("auto", *ENGINES.get(name, ()))
+    owners = [other for other, engines in ENGINES.items() if engine in engines]
+    if owners and name not in owners:
+        raise ValueError(
+            f"The engine {engine!r} belongs to the backend {' or '.join(owners)}, and Keras uses "
+            f"{name}. There `engine` must be one of {listed(offered)}."
+        )
+    checks.check_choice("engine", engine, offered)
 
 
 def _names_sets(data: Mapping[Any, Any]) -> bool:

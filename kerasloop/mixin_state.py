@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import keras
 
 from kerasloop.data.resumable import Leftover
 from kerasloop.updates import variables
 from kerasloop.updates.step import UpdateStep
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -22,7 +24,8 @@ class MixinState:
     model: keras.Model
     jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
     update_step: UpdateStep | None = None  # Made by `updates`.
-    traces: dict[str, Any] = dataclasses.field(default_factory=dict)  # The backend's, by method.
+    built_step: UpdateStep | None = None  # The last that was built for Keras's `fit`.
+    traces: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
     leftover: tuple[Any, Leftover] | None = None  # With the one-shot iterator that it is of.
     is_training: bool = False
     fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
@@ -33,6 +36,16 @@ class MixinState:
         if self.update_step is None or self.update_step.optimizer is not self.model.optimizer:
             self.update_step = UpdateStep(self.model)
         return self.update_step
+
+    def traces_of(self, method: str, make: Callable[[], T]) -> T:
+        """Returns the backend's cache for a step. It lasts as long as Keras's function for it."""
+        model, name = self.model, method.replace("step", "function")
+        if getattr(model, name) is None:
+            getattr(model, f"make_{name}")()
+        function = getattr(model, name)  # Never called. It only shows when `fit` would trace again.
+        if method not in self.traces or self.traces[method][0] is not function:
+            self.traces[method] = function, make()
+        return self.traces[method][1]
 
     def trackers(self) -> list[keras.Metric]:
         """Returns the means of what custom losses log, which `model.metrics` lacks."""

@@ -129,7 +129,8 @@ class CustomFitModel:
             max_time: Stop this call after so many seconds, or a `timedelta`.
             checkpoint: A folder or a `kerasloop.Checkpoint`. The run is saved there, and the same
                 call goes on from there, exactly.
-            engine: `"auto"`, `"xla"`, `"graph"` or `"eager"`.
+            engine: `"auto"` or `"eager"`. Also `"xla"` and `"graph"` on TensorFlow, `"xla"` on
+                JAX, and `"compile"` on PyTorch.
             max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead,
                 for data that depends on the model.
 
@@ -170,14 +171,14 @@ class CustomFitModel:
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
         if self._runs_updates("train_step"):
-            return state_of(self).updates().train(*args, **kwargs)
+            return backend().call_step(self, state_of(self).updates().train, *args, **kwargs)
         return self._inherited().train_step(*args, **kwargs)
 
     @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls each loss once with `training=False`, or is the inherited step."""
         if self._runs_updates("test_step"):
-            return state_of(self).updates().test(*args, **kwargs)
+            return backend().call_step(self, state_of(self).updates().test, *args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)
 
     @filter_traceback
@@ -217,6 +218,11 @@ class CustomFitModel:
         if compiled and not compiled.built:
             return [metric for metric in metrics if metric is not compiled]
         return metrics
+
+    @property
+    def metrics_variables(self) -> list[keras.Variable]:
+        trackers = state_of(self).trackers()  # On JAX, a step can change only what is listed here.
+        return self._inherited().metrics_variables + [v for one in trackers for v in one.variables]
 
     def reset_metrics(self) -> None:
         self._inherited().reset_metrics()
@@ -265,13 +271,23 @@ class CustomFitModel:
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras's hook for building before `fit`. It knows only of the compiled loss."""
+        if data_batch is None and self._builds_from(iterator):
+            return
         if data_batch is not None and has_group(self) and not is_overridden(self, "train_step"):
             state_of(self).updates().build(data_batch)
             if not state_of(self).updates().has_compiled_loss:
                 return
         self._inherited()._symbolic_build(iterator, data_batch)
 
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """The same on JAX, in the versions of Keras that skip the hook for a built model."""
+        if data_batch is not None or not self._builds_from(iterator):
+            self._inherited()._maybe_symbolic_build(iterator, data_batch)
+
     # Helpers
+
+    def _builds_from(self, iterator: Any) -> bool:
+        return has_group(self) and backend().build_before_fit(state_of(self), iterator)
 
     def _inherited(self) -> Any:
         return super()

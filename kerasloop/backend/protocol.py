@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
-from kerasloop import _keras
 from kerasloop.backend.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -20,14 +18,25 @@ if TYPE_CHECKING:
     from kerasloop.data.source import Source
     from kerasloop.mixin_state import MixinState
 
-# Computes a scalar for each name, and anything else that its caller wants back.
+# Computes a scalar for each name, and any nested tensors that its caller wants back.
 Objectives = Callable[[], tuple[dict[str, Any], Any]]
+# A larger variable that the step only reads is likely of a frozen network, which needs no saving.
+MOST_READ_ONLY_NUMBERS = 16_384
 
 
 class Backend(Protocol):
     """The functions of a backend's package."""
 
+    IS_STATELESS: bool  # Whether Keras's steps take the variables' values, and return new ones.
+    KEEPS_FLOAT64: bool  # Whether such a batch reaches the layers as it is, in Keras's `fit`.
+
     # Inside a step
+
+    def call_step(self, model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Runs `step(data)`, with the arguments and the result of Keras's steps on this backend."""
+
+    def input_gradients(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+        """Returns the gradients of a scalar function, which can be differentiated in turn."""
 
     def gradients(self, function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
         """Returns by name the gradients of its scalar for its variables, and the other result."""
@@ -61,7 +70,13 @@ class Backend(Protocol):
     def build_by_calling(self, model: keras.Model, function: Callable, batch: Any) -> None:
         """Builds the layers that `function(batch)` calls, and changes nothing."""
 
+    def build_before_fit(self, mixin: MixinState, iterator: Any) -> bool:
+        """Builds a model with updates from Keras's iterator. False leaves that to Keras."""
+
     # Around the step
+
+    def training_mode(self, model: keras.Model) -> AbstractContextManager[Any]:
+        """Surrounds the training steps of one epoch."""
 
     def make_runner(self, mixin: MixinState, method: str, engine: str, source: Source) -> Runner:
         """Returns what runs the model's `"train_step"` or `"test_step"` on one source."""
@@ -89,8 +104,14 @@ class Backend(Protocol):
     def extra_variables(self, model: keras.Model) -> dict[str, Any]:
         """Returns whatever else the model holds and Keras does not save, by checkpoint key."""
 
+    def extra_state(self, model: keras.Model) -> dict[str, Any]:
+        """Returns a copy of the model's state that is in no variable, as plain data."""
+
+    def restore_extra_state(self, model: keras.Model, state: dict[str, Any]) -> None:
+        """Takes that state back."""
+
     def random_state(self) -> Any:
-        """Returns a value that changes at each draw from the backend's seeded global generator."""
+        """Returns a value that changes at each draw from TensorFlow's seeded global generator."""
 
     # Batches that NumPy cannot hold
 
@@ -113,21 +134,11 @@ class Backend(Protocol):
         """Returns the container of an `extension_spec`."""
 
 
-@dataclasses.dataclass
-class BlockLogs:
-    """The logs of each step that a job made."""
+class BlockLogs(NamedTuple):
+    """How many steps a job made, and the logs of each."""
 
-    names: list[str]
-    numbers: np.ndarray  # A row for each step.
-    others: dict[str, Any]  # The last step's logs that are no single number.
-
-    @property
-    def steps(self) -> int:
-        return len(self.numbers)
-
-    def logs(self, step: int) -> dict[str, Any]:
-        logs = dict(zip(self.names, self.numbers[step].tolist(), strict=True))
-        return _keras.pythonify_logs(logs | self.others) if self.others else logs
+    steps: int
+    logs: Callable[[int], dict[str, Any]]
 
 
 def flat_logs(logs: Any) -> dict[str, Any]:
@@ -142,12 +153,18 @@ def flat_logs(logs: Any) -> dict[str, Any]:
 
 
 class Job(NamedTuple):
-    """Steps that are ready to run."""
+    """Steps that are ready to run.
 
-    run: Callable[[], BlockLogs]  # Any thread may call it. It may make fewer than `steps`.
+    A job with a `launch` stays on the caller's thread: `launch` queues the steps on the device,
+    and `run` waits for their logs. Any other job may run on any thread.
+    """
+
+    run: Callable[[], BlockLogs]  # It may make fewer than `steps`.
     steps: int
     log_names: list[str]  # Empty if only running can tell.
     explain: Callable[[Exception], None] | None = None  # May raise a clearer error.
+    launch: Callable[[], None] | None = None
+    failed_step: Callable[[], int] | None = None  # After an error, if the backend can tell.
 
 
 class Effects(NamedTuple):
@@ -172,17 +189,24 @@ class Runner(Protocol):
     def engine(self) -> str | None:
         """The engine's name, once it is chosen."""
 
-    def needs_build(self) -> bool:
-        """Tells whether `build` must come before the callbacks begin."""
+    @property
+    def runs_python(self) -> bool:
+        """Whether the step's Python code runs for each batch, and not only in a trace."""
 
-    def build(self, block: Block) -> None:
-        """Makes the model's weights, and changes nothing else."""
+    def needs_batch(self) -> bool:
+        """Tells whether `build` needs one."""
+
+    def build(self, block: Block | None) -> None:
+        """Makes the variables that `fit` makes before its callbacks begin, and changes nothing."""
 
     def dry_run(self, block: Block) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
 
     def prepare(self, batches: BlockSlice, halts_on_nan: bool) -> Job:
         """Traces and compiles whatever is missing, and moves nothing."""
+
+    def stage(self, block: Block) -> None:
+        """Starts to copy the next block to the device, while a launched job runs."""
 
     def effects(self, known: list[Any]) -> Effects:
         """Returns those of the step on the first batch, without the `known` variables."""

@@ -10,7 +10,7 @@ import numpy as np
 
 VERSION = 2
 
-# By "numpy" and "python", the states of their global random generators.
+# By "numpy", "python" and, if it is imported, "torch", the states of their global random generators.
 Generators = dict[str, Any]
 # By a variable's role and place, such as "seed/0", its value on each local replica.
 Variables = dict[str, list[np.ndarray]]
@@ -134,7 +134,7 @@ class WorkerState(TypedDict):
     stock_callbacks: dict[str, dict[str, Any]]  # What Keras's callbacks have learned.
     own_callbacks: dict[str, Any]  # What `state_dict` gave.
     generators: Generators
-    backend_state: dict[str, Any]  # Whatever else the backend needs. TensorFlow needs nothing.
+    backend_state: dict[str, Any]  # Whatever else the backend needs: torch's own optimizers.
 
 
 class ExtraWeights(TypedDict):

@@ -57,7 +57,8 @@ class StepVariables:
                 "with a `SeedGenerator`."
             )
         if effects.unsaved:
-            or_compile = ", or use a compiled engine" * (self._runner.engine == "eager")
+            is_untraced = (keras.config.backend(), self._runner.engine) == ("tensorflow", "eager")
+            or_compile = ", or use a compiled engine" * is_untraced
             warn(
                 "The step uses variables that the model does not hold, and that are not saved: "
                 f"{listed(effects.unsaved, most=5)}. A resume is exact only if they never change. "

@@ -29,6 +29,7 @@ class BlockBuffer:
         self.blocks: collections.deque[Block] = collections.deque()
         self.offset = 0  # Batches used of the first block.
         self._head: Block | None = None  # The first block or a part of it, transformed.
+        self._second: Block | None = None  # Transformed, if that was asked for.
 
     def __len__(self) -> int:
         return sum(block.size for block in self.blocks) - self.offset
@@ -40,6 +41,12 @@ class BlockBuffer:
         start = raw.first + self.offset - self._head.first
         return BlockSlice(self._head, start, min(self._head.size, start + max_steps))
 
+    def second(self) -> Block | None:
+        """Returns the next block as `peek` will give it, unless that needs preprocessing."""
+        if self._second is None and len(self.blocks) > 1 and not self.preprocessor:
+            self._second = self._transformed(self.blocks[1], self.blocks[1].size)
+        return self._second
+
     def pop(self, steps: int) -> tuple[Block, int]:
         """Returns the last of these batches, raw, as its block and its index there."""
         block, stop = self.blocks[0], self.offset + steps
@@ -48,11 +55,12 @@ class BlockBuffer:
         self.offset = stop % block.size
         if not self.offset:
             self.blocks.popleft()
+            self._head, self._second = self._second, None
         return block, stop - 1
 
     def clear(self) -> None:
         self.blocks.clear()
-        self._head, self.offset = None, 0
+        self._head, self._second, self.offset = None, None, 0
 
     def _transformed(self, block: Block, stop: int) -> Block:
         if self.preprocessor:

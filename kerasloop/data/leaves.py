@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasloop.backend import backend
@@ -12,7 +13,7 @@ from kerasloop.data.structure import SCALARS
 
 def is_array(value: Any) -> bool:
     """Tells rows of data from a source of batches."""
-    if hasattr(value, "__array__") or backend().is_composite(value):
+    if hasattr(value, "__array__") or backend().is_composite(value) or _tf_composite(value):
         return True
     is_flat = isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], SCALARS)
     return is_scipy(value) or _is_jax_sparse(value) or _is_column(value) or is_flat
@@ -30,6 +31,19 @@ def is_scipy(value: Any) -> bool:
 
 def _is_jax_sparse(value: Any) -> bool:
     return type(value).__module__.startswith("jax.experimental.sparse")
+
+
+def _tf_composite(value: Any) -> str | None:
+    """Returns the class of TensorFlow's ragged or sparse tensor, whichever the backend is."""
+    name, is_tf = type(value).__name__, type(value).__module__.startswith("tensorflow.")
+    return name if is_tf and name in ("RaggedTensor", "SparseTensor") else None
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (
+        tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+    ).numpy()  # NumPy has none.
 
 
 def _is_column(value: Any) -> bool:
@@ -53,11 +67,18 @@ def as_leaf(value: Any) -> Any:
         indices = np.asarray(entries.indices)
         real = (indices < value.shape).all(axis=1)  # JAX pads with indices past the end.
         return backend().sparse_tensor(indices[real], np.asarray(entries.data)[real], value.shape)
+    if _tf_composite(value) == "SparseTensor":
+        return backend().sparse_tensor(np.array(value.indices), np.array(value.values), value.shape)
+    if _tf_composite(value):
+        raise TypeError(
+            f"a ragged tensor needs the backend tensorflow, and Keras uses {keras.config.backend()}"
+            ". Pad it with `to_tensor()`."
+        )
     if _is_column(value):
         return as_leaf(value[:])
     if hasattr(value, "iloc"):
         return FrameRows(value)[:]
-    array = value.detach().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+    array = _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
     if array.dtype.kind in "UST":
         return array.astype(object)
     if array.dtype.kind == "O":

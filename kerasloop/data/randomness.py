@@ -1,11 +1,13 @@
-"""The global random generators of NumPy and Python, from which a source may draw."""
+"""The global random generators of NumPy, Python and torch, from which a source may draw."""
 
 import contextlib
 import random
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasloop import _keras
@@ -13,16 +15,32 @@ from kerasloop.backend import backend
 
 States = dict[str, Any]
 
-MODULES = {"numpy": "`np.random`", "python": "`random`", "tensorflow": "`tf.random`"}
+MODULES = {
+    "numpy": "`np.random`",
+    "python": "`random`",
+    "torch": "`torch`",
+    "tensorflow": "`tf.random`",
+}
 
 
 def capture() -> States:
     """Returns the states as plain data, which `==` can compare and a checkpoint can hold."""
     version, words, spare = random.getstate()
-    return {
+    states = {
         "numpy": _numpy_state(),
         "python": (version, np.array(words, np.uint32).tobytes(), spare),
     }
+    return states | ({"torch": state} if (state := _torch_state()) else {})
+
+
+def _torch_state() -> bytes | None:
+    """A `DataLoader` draws from this generator on any backend."""
+    torch = sys.modules.get("torch")
+    return torch.get_rng_state().numpy().tobytes() if torch else None
+
+
+def _seeded_torch_state(seed: int) -> bytes:
+    return sys.modules["torch"].Generator().manual_seed(seed).get_state().numpy().tobytes()
 
 
 def _numpy_state() -> Any:
@@ -48,12 +66,14 @@ def restore(states: States) -> None:
     if "python" in states:
         version, words, spare = states["python"]
         random.setstate((version, tuple(np.frombuffer(words, np.uint32).tolist()), spare))
+    if "torch" in states and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
 
 
 @contextlib.contextmanager
 def noting_draws(drawn_from: set[str]) -> Iterator[None]:
     """Adds the names of the generators that are drawn from meanwhile."""
-    readers = _numpy_state, random.getstate, backend().random_state
+    readers = _numpy_state, random.getstate, _torch_state, backend().random_state
     before = [read() for read in readers]
     try:
         yield
@@ -66,14 +86,16 @@ class SourceRandomness:
     """The random generators that a source sees while it is read.
 
     A source gets a global Keras seed generator of its own, since a step that runs meanwhile may
-    use the real one. A `private` source, as for validation, also gets its own streams of NumPy's
-    and Python's generators, so that it leaves training's numbers alone.
+    use the real one. On PyTorch it gets its own stream of torch's generator too, since dropout
+    draws from that. A `private` source, as for validation, gets its own streams of all of them, so
+    that it leaves training's numbers alone.
     """
 
     def __init__(self, private: str | None = None) -> None:
         self.origin: States | None = None  # The generators just before the first batch.
         self.drawn_from: set[str] = set()  # The global generators that the source uses.
         self.is_private = private is not None
+        self.torch_stream: bytes | None = None
         self._seed_generator = None
         self._private: States | None = None
         if private is not None:
@@ -86,15 +108,41 @@ class SourceRandomness:
         else:
             restore(origin)
 
+    def branch_off(self, salt: int) -> None:
+        """Keeps a source that starts afresh from repeating the order that torch first gave it."""
+        if self._has_torch_stream():
+            self.torch_stream = _seeded_torch_state(zlib.crc32(_torch_state() or b"", salt))
+
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         self.origin = self.origin or capture()
         outer_seeds = _keras.swap_global_seed_generator(self._seed_generator)
         try:
-            with self._private_streams() if self.is_private else noting_draws(self.drawn_from):
+            with (
+                self._private_streams() if self.is_private else noting_draws(self.drawn_from),
+                self._torch_stream() if self._has_torch_stream() else contextlib.nullcontext(),
+            ):
                 yield
         finally:
             self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
+
+    def _has_torch_stream(self) -> bool:
+        return not self.is_private and keras.config.backend() == "torch"
+
+    @contextlib.contextmanager
+    def _torch_stream(self) -> Iterator[None]:
+        outer, is_first = _torch_state() or b"", self.torch_stream is None
+        restore({"torch": self.torch_stream or outer})
+        try:
+            yield
+        finally:
+            self.torch_stream = _torch_state()
+            # The source keeps the script's stream if it draws at once. Otherwise the step does.
+            if is_first and self.torch_stream != outer:
+                outer = _seeded_torch_state(zlib.crc32(outer))
+            elif is_first:
+                self.torch_stream = _seeded_torch_state(zlib.crc32(outer))
+            restore({"torch": outer})
 
     @contextlib.contextmanager
     def _private_streams(self) -> Iterator[None]:
@@ -113,6 +161,6 @@ def _derived(name: str) -> States:
     seed = zlib.crc32(repr((name, outer["numpy"])).encode())
     np.random.seed(seed)
     random.seed(seed)
-    derived = capture()
+    derived = capture() | ({"torch": _seeded_torch_state(seed)} if "torch" in outer else {})
     restore(outer)
     return derived

@@ -22,6 +22,7 @@ class Leftover(NamedTuple):
     blocks: list[Block]  # Read ahead, and never run.
     batches_used: int
     last_used: tuple[Block, int] | None
+    torch_stream: bytes | None
 
 
 class ResumableFeed(Feed):
@@ -45,7 +46,8 @@ class ResumableFeed(Feed):
             blocks[0] = blocks[0].copy(self.buffer.offset, blocks[0].size)
         # A signal may have cost the iterator a batch, and then it does not stand at the position.
         last_used = None if self._was_interrupted else self._last_used
-        return Leftover(blocks, self._position.index, last_used)
+        stream = self.randomness.torch_stream if self.randomness else None
+        return Leftover(blocks, self._position.index, last_used, stream)
 
     def begin_with(self, leftover: Leftover, saved: FeedState | None) -> None:
         # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
@@ -55,6 +57,8 @@ class ResumableFeed(Feed):
             and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
         ):
             self.source.index, self._last_used = leftover.batches_used, leftover.last_used
+        if self.randomness:
+            self.randomness.torch_stream = leftover.torch_stream
         for block in leftover.blocks:
             self._enqueue(dataclasses.replace(block, first=self.source.index))
             self.source.index += block.size
@@ -92,6 +96,8 @@ class ResumableFeed(Feed):
     def start_afresh(self, state: FeedState) -> None:
         """Call before reading. A source that is shuffled here does not repeat its first order."""
         self.is_afresh = True
+        if self.randomness:
+            self.randomness.branch_off(state["batches_used"])
         if self.source.order_seed is not None and state["order_seed"] is not None:
             self.source.order_seed = state["order_seed"] + state["batches_used"]
 

@@ -63,7 +63,7 @@ def narrowed(block: Block) -> Block:
 
 
 class Narrowing:
-    """The transform to `floatx` for custom code. It warns once if a whole number loses digits."""
+    """The transform of float64 to `floatx`. It warns once if a whole number loses digits."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -75,8 +75,7 @@ class Narrowing:
         if not self._warned and any(loses_digits(column[: block.size]) for column in changed):
             self._warned = True
             warn(
-                f"Large float64 values of {self._name} lose digits: they become {floatx()} for "
-                "a step, a loss or a metric of your own. To keep them, yield integers, or give "
-                "the model a float64 layer."
+                f"Large float64 values of {self._name} lose digits: they become {floatx()} "
+                "before the step. To keep them, yield integers, or give the model a float64 layer."
             )
         return result

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 
 import keras
 
-from kerasloop.backend import SUPPORTED, backend
+from kerasloop.backend import ENGINES, backend
 from kerasloop.utils.checks import LIBRARIES
 
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ def _filter_chain(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         error.__traceback__ = _user_frames(error.__traceback__)
-        if keras.config.backend() in SUPPORTED:
+        if keras.config.backend() in ENGINES:
             backend().edit_error(error, functools.partial(_LISTED_FRAME.sub, ""))
         error = error.__cause__ or error.__context__
 

@@ -23,7 +23,7 @@ def steps_per_loop(
 
     Args:
         max_block_steps: The argument of `fit_custom`.
-        one_at_a_time: Whether the engine is eager, or the source is read in lockstep.
+        one_at_a_time: Whether the source is read in lockstep.
         steps_left: Those of the epoch and of `max_steps`.
         steps_until_hook: When a callback is due.
         steps_until_save: When `Checkpoint(every_steps=)` is due.

@@ -18,7 +18,7 @@ from kerasloop.loop.lockstep import Lockstep
 from kerasloop.utils.wrapping import patched
 
 _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
-_WORTH_A_THREAD_SECONDS = 0.001
+_WORTH_OVERLAP_SECONDS = 0.001
 
 
 class InnerLoop:
@@ -45,21 +45,20 @@ class InnerLoop:
 
     def build(self) -> None:
         """Makes the model's weights, which callbacks may want before the first step."""
-        if self.runner.needs_build():
-            block = self.first_block()
-            with self._explaining(step=0, count=1):
-                self.runner.build(block)
+        block = self.first_block() if self.runner.needs_batch() else None
+        with self._explaining(lambda: range(1)):
+            self.runner.build(block)
 
     def run_block(
         self, step: int, hooks: BatchHooks, until_save: float = math.inf, seconds: float = math.inf
     ) -> int:
         """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
         self.steps_before_error = 0
-        feed, is_eager = self.feed, self.runner.engine == "eager"
-        in_lockstep = self._lockstep.applies(hooks.needs_each_step or is_eager)
+        feed = self.feed
+        in_lockstep = self._lockstep.applies(hooks.needs_each_step or self.runner.runs_python)
         max_steps = steps_per_loop(
             max_block_steps=self._max_block_steps,
-            one_at_a_time=is_eager or in_lockstep,
+            one_at_a_time=in_lockstep,
             steps_left=feed.steps_left,
             steps_until_hook=hooks.steps_until_due(step),
             steps_until_save=until_save,
@@ -81,12 +80,13 @@ class InnerLoop:
         if not hook_first:
             self._announce(step, hooks)
         self.steps_before_error = None
-        with self._explaining(step, batches.stop - batches.start):
+        steps = range(step, step + batches.stop - batches.start)
+        with self._explaining(lambda: steps):
             job = self.runner.prepare(batches, hooks.halts_on_nan)
             self._check_names(job.log_names)
-            read = None if in_lockstep or is_eager else feed.read_ahead(job.steps, max_steps)
-            with self._lockstep.watching(is_eager):
-                made = self._run(job, read, self._read_seconds(max_steps))
+        with self._explaining(lambda: steps[job.failed_step() :][:1] if job.failed_step else steps):
+            read = None if in_lockstep else feed.read_ahead(job.steps, max_steps)
+            made = self._run(job, read, self._read_seconds(max_steps))
         self._has_run = True
         feed.use(made.steps)
         self.logs = made.logs(made.steps - 1)
@@ -110,10 +110,21 @@ class InnerLoop:
         self.feed.source.close()
 
     def _run(self, job: Job, read: Callable[[float], None] | None, seconds: float) -> BlockLogs:
-        """To read meanwhile, sends the steps to another thread. The source stays on this one."""
+        """Reads while the device or another thread makes the steps. The source stays on this."""
+        if job.steps * self.runner.step_seconds <= _WORTH_OVERLAP_SECONDS:
+            read = None
+        watching = self._lockstep.watching(self.runner.runs_python)
         try:
-            if read is None or job.steps * self.runner.step_seconds <= _WORTH_A_THREAD_SECONDS:
+            if job.launch:
+                with watching:
+                    job.launch()
+                if read:
+                    read(seconds)
+                self._stage()
                 return job.run()
+            if read is None:
+                with watching:
+                    return job.run()
             started = threading.Event()
             running = self._thread.submit(_run_job, job, started)
             started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
@@ -124,15 +135,20 @@ class InnerLoop:
                 job.explain(error)
             raise
 
+    def _stage(self) -> None:
+        with contextlib.suppress(Exception):  # A bad block raises again when its turn comes.
+            if block := self.feed.buffer.second():
+                self.runner.stage(block)
+
     @contextlib.contextmanager
-    def _explaining(self, step: int, count: int) -> Iterator[None]:
+    def _explaining(self, suspects: Callable[[], range]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            name, last = self.feed.source.name, step + count - 1
+            name, first, last = self.feed.source.name, suspects()[0], suspects()[-1]
             if not self._has_run and self.feed.source.may_be_batches:
                 raise ValueError(f"Cannot use {name}. {LIST_OF_BATCHES}\n{error}") from error
-            batches = f"batch {step}" if count == 1 else f"one of batches {step} to {last}"
+            batches = f"batch {first}" if first == last else f"one of batches {first} to {last}"
             error.add_note(f"Raised at {batches} of {name}, counted from the epoch's start.")
             raise
 

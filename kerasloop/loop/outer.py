@@ -94,7 +94,9 @@ class OuterLoop:
         started = time.monotonic()
         if not self.progress.epoch_step:  # Otherwise the resume has begun it.
             self.begin_epoch()
-        if not (self.progress.validating or self._train()):
+        with backend().training_mode(self.model):
+            is_trained = self.progress.validating or self._train()
+        if not is_trained:
             self._save()
             self.display.say(f"Out of time, and paused at step {self.progress.step}.")
         elif self.progress.epoch_step:

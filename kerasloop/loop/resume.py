@@ -6,6 +6,7 @@ import time
 
 import keras
 
+from kerasloop.backend import backend
 from kerasloop.checkpoint import signature
 from kerasloop.checkpoint.schema import FeedState, InnerLoopState, WorkerState
 from kerasloop.checkpoint.store import Saved
@@ -45,12 +46,12 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved, leftover: Leftover | Non
 
     # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
     runner.build(block)
-    if runner.engine != "eager" or not model.built:
+    if not (runner.runs_python and model.built):
         runner.dry_run(block)
     check(signature.of_model(model, cluster.replicas), state["model"])
     signature.build_optimizers(model, state["optimizers"])
     check(signature.of_optimizers(model), state["optimizers"])
-    if runner.engine == "eager" and saver.variables.lacks_any(worker["variables"]):
+    if runner.runs_python and saver.variables.lacks_any(worker["variables"]):
         runner.dry_run(block)
     generators_after_first_batch = randomness.capture()
 
@@ -72,6 +73,7 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved, leftover: Leftover | Non
     model.train_function = model.test_function = model.predict_function = None
     loop.callbacks.restore(worker, state["history"])
     saver.variables.assign(worker["variables"])
+    backend().restore_extra_state(model, worker["backend_state"])
     if state["settings"]:
         script.take_edited_rates(state["settings"], loop.display.say)
     model.stop_training = loop.progress.stopped

@@ -152,7 +152,7 @@ class Saver:
             "stock_callbacks": self._callbacks.builtin_state(),
             "own_callbacks": self._callbacks.custom_state(),
             "generators": randomness.capture(),
-            "backend_state": {},
+            "backend_state": backend().extra_state(self._model),
         }
         return _Snapshot(worker, self._callbacks.history_state(), restore_weights)
 

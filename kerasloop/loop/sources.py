@@ -7,6 +7,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.arguments import Arguments, ValidationSet
+from kerasloop.backend import backend
 from kerasloop.data.arrays import LIST_OF_BATCHES, ArraySource, Table
 from kerasloop.data.cached import CachedSource
 from kerasloop.data.leaves import is_stream
@@ -135,9 +136,11 @@ def _source_for(name: str, data: Any, rules: BatchRules, shuffle: bool) -> Sourc
 
 
 def wants_floatx(model: keras.Model, method: str) -> bool:
-    """Tells whether the user's code meets batches before any of Keras's has cast them."""
+    """Tells whether the backend narrows batches, or the user's code meets them uncast."""
     if any(layer.dtype == "float64" for layer in _keras.all_layers(model)):
         return False
+    if not backend().KEEPS_FLOAT64:
+        return True
     metrics = (type(metric).__mro__ for metric in _keras.metrics_as_given(model))
     has_custom_metric = any(overrides_any(classes, "update_state") for classes in metrics)
     has_custom_metric |= is_overridden(model, "compute_metrics")

@@ -1,6 +1,7 @@
 """The optimizer that `compile` makes of a dict. Saved files name this module."""
 
 import collections
+import contextlib
 import re
 import types
 import weakref
@@ -11,10 +12,12 @@ import keras
 import numpy as np
 
 from kerasloop import _keras
+from kerasloop.backend import backend
 from kerasloop.updates.optimizers import build_for_indices, unwrapped, weight_indices
 from kerasloop.updates.ownership import WeightAt, method_name, owned_variables, selectors
 from kerasloop.updates.update import Update
 from kerasloop.utils.checks import error_message, listed, warn
+from kerasloop.utils.introspection import is_overridden
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")  # What TensorFlow accepts as a scope's name.
 
@@ -66,8 +69,14 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         )
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
-        """Each member is built at its first step, when its variables are known."""
+        """Each member is built at its first step, unless a custom step needs its state first."""
         self.built = True
+        model = self._model()
+        if is_overridden(model, "train_step") and backend().IS_STATELESS:
+            with contextlib.suppress(ValueError):  # Such a step may share out variables otherwise.
+                for name, owned in owned_variables(model, self.updates).items():
+                    if owned and not self.by_name[name].built:
+                        self.by_name[name].build(owned)
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Hands each gradient to its owner, for a `train_step` written for one optimizer."""
@@ -81,8 +90,19 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         gradient_of = dict(zip(map(id, variables), grads, strict=True))
         for name, owned in owned_variables(model, self.updates).items():
             if owned:
-                self.by_name[name].apply([gradient_of.get(id(v)) for v in owned], owned)
+                backend().apply(self.by_name[name], [gradient_of.get(id(v)) for v in owned], owned)
         self.iterations.assign_add(1)
+
+    def stateless_apply(
+        self, optimizer_variables: Sequence[Any], grads: Sequence[Any], trainable_variables: Any
+    ) -> tuple[list[Any], list[Any]]:
+        """Is `apply` in the form that a custom step has on JAX."""
+        weights, state = self._model().trainable_variables, self.variables
+        values = [*trainable_variables, *optimizer_variables]
+        with keras.StatelessScope(list(zip(weights + state, values, strict=True))) as scope:
+            self.apply(grads, weights)
+        current = scope.get_current_value
+        return list(map(current, weights)), list(map(current, state))
 
     def scale_loss(self, loss: Any) -> Any:
         members = self.by_name.values()

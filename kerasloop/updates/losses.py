@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -37,12 +37,13 @@ class SharedLoss:
         return [member.name for member in self.members]
 
 
-@dataclasses.dataclass
-class Evaluation:
+class Evaluation(NamedTuple):
     """The result of a loss on one replica's rows."""
 
     objectives: dict[str, Any]  # By update. Their sum over the replicas is the batch's loss.
-    record: Callable[[], dict[str, Any]]  # Updates the metrics, and returns any logs it has.
+    # What `record` needs of the loss's tensors. On JAX a closure cannot take them out of a gradient.
+    outputs: Any
+    record: Callable[[Any], dict[str, Any]]  # Updates the metrics, and returns any logs it has.
 
 
 def compiled_evaluation(
@@ -53,11 +54,12 @@ def compiled_evaluation(
     loss = _keras.compiled_loss(model, x, y, y_pred, sample_weight, training)
     objective, value, weight = shard.weigh_compiled(model, loss, y_pred, sample_weight)
 
-    def record() -> dict[str, Any]:
+    def record(outputs: Any) -> dict[str, Any]:
+        value, weight, y_pred = outputs
         _keras.loss_tracker(model).update_state(value, sample_weight=weight)
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    return Evaluation(dict.fromkeys(names, objective), record)
+    return Evaluation(dict.fromkeys(names, objective), (value, weight, y_pred), record)
 
 
 def custom_losses(
@@ -120,19 +122,20 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
 
 def gradients(
     members: list[Member], evaluate: Callable[[], Evaluation]
-) -> tuple[Evaluation, dict[str, list[Any]]]:
-    """Returns the evaluation, and by update the gradients of its scaled objective."""
+) -> tuple[Callable[[], dict[str, Any]], dict[str, list[Any]]]:
+    """Returns what records the evaluation, and by update the gradients of its scaled objective."""
+    record: Any = None
 
-    def scaled() -> tuple[dict[str, Any], Evaluation]:
-        evaluation = evaluate()
-        objectives = evaluation.objectives
-        return {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}, evaluation
+    def scaled() -> tuple[dict[str, Any], Any]:
+        nonlocal record
+        objectives, outputs, record = evaluate()
+        return {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}, outputs
 
-    found, evaluation = backend().gradients(scaled, {m.name: m.variables for m in members})
+    found, outputs = backend().gradients(scaled, {m.name: m.variables for m in members})
     for member in members:
         if all(gradient is None for gradient in found[member.name]):
             raise ValueError(
                 f"The loss of the update {member.name!r} gives no gradient to any of its "
                 f"variables: {listed(variable.path for variable in member.variables)}."
             )
-    return evaluation, found
+    return lambda: record(outputs), found

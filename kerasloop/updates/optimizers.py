@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
 from kerasloop import _keras
 from kerasloop.backend import backend
@@ -47,9 +46,9 @@ def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
     """Returns each current rate, under the key that Keras's callbacks log it with."""
-    is_group = has_members(optimizer)
+    is_group, to_numpy = has_members(optimizer), keras.ops.convert_to_numpy
     return {
-        "learning_rate" + f"_{one.name}" * is_group: float(np.asarray(one.learning_rate))
+        "learning_rate" + f"_{one.name}" * is_group: float(to_numpy(one.learning_rate))
         for one in members(optimizer)
     }
 
@@ -77,13 +76,14 @@ def warning_if_unscaled(optimizers: list[keras.Optimizer]) -> Iterator[None]:
         called.append(method)
         return method(*args, **kwargs)
 
-    methods = [(scaler.apply, scaler.scale_loss) for scaler in scalers]
-    with wrapped(scalers, "apply", noted), wrapped(scalers, "scale_loss", noted):
+    apply_name = "stateless_apply" if backend().IS_STATELESS else "apply"
+    methods = [(getattr(scaler, apply_name), scaler.scale_loss) for scaler in scalers]
+    with wrapped(scalers, apply_name, noted), wrapped(scalers, "scale_loss", noted):
         yield
     if any(apply in called and scale_loss not in called for apply, scale_loss in methods):
         warn(
             "`train_step` applies gradients with a `LossScaleOptimizer`, but never calls its "
             "`scale_loss`. The optimizer divides the gradients by the scale all the same, so the "
             "model learns thousands of times too slowly. Take the gradients of "
-            "`optimizer.scale_loss(loss)`, computed inside the tape."
+            "`optimizer.scale_loss(loss)`, computed where the loss is."
         )

@@ -19,6 +19,7 @@ from kerasloop.updates.replicas import Replicas, Shard, SingleReplica
 from kerasloop.updates.update import Update
 from kerasloop.updates.variables import preserved, step_variables
 from kerasloop.utils.checks import warn
+from kerasloop.utils.scopes import Scope
 
 _SINGLE = SingleReplica()
 
@@ -93,7 +94,8 @@ class UpdateStep:
         return self.logs.added_to(metric_results, sums_losses=not self.has_compiled_loss)
 
     def idle_keys(self) -> set[str]:
-        if self._plan is None or all(u.every == 1 for u in self._updates.values()):
+        is_steady = not self.logs.trackers and all(u.every == 1 for u in self._updates.values())
+        if self._plan is None or is_steady:
             return set()
         return self.logs.idle_keys(sums_losses=not self.has_compiled_loss)
 
@@ -148,7 +150,7 @@ class UpdateStep:
     def _dry_run(self, data: Any, plan: list[SharedLoss]) -> None:
         """Finds a later update's faults before an earlier one has moved, as a trace would."""
         metrics = [*self._model.metrics, *self.logs.trackers.values()]
-        with preserved(step_variables(self._model, metrics).values()), keras.StatelessScope():
+        with preserved(step_variables(self._model, metrics).values()), Scope():
             for shared in plan:
                 self._train_shard(shared, True, Shard(data))
             self._model.get_metrics_result()
@@ -180,11 +182,12 @@ class UpdateStep:
 
     def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any]:
         evaluate = functools.partial(self._evaluate, shared, shared.names, shard, True)
-        evaluation, found = losses.gradients(shared.members, evaluate)
-        return found, shard.weigh_logs(_when(records, evaluation.record) or {})
+        record, found = losses.gradients(shared.members, evaluate)
+        return found, shard.weigh_logs(_when(records, record) or {})
 
     def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
-        return shard.weigh_logs(self._evaluate(shared, names, shard, False).record())
+        _, outputs, record = self._evaluate(shared, names, shard, False)
+        return shard.weigh_logs(record(outputs))
 
     def _evaluate(
         self, shared: SharedLoss, names: list[str], shard: Shard, training: bool
@@ -195,16 +198,17 @@ class UpdateStep:
         values, extras = losses.custom_losses(result, names, self._identities)
         terms = {name: (shared.identity, losses.first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
-        entries = [(tracker(f"{n}_loss", update=n, term=terms[n]), v) for n, v in values.items()]
-        entries += [(tracker(k, update=names[0]), v) for k, v in extras.items()]
+        means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]
+        means += [tracker(key, update=names[0]) for key in extras]
 
-        def record() -> dict[str, Any]:
-            for mean, value in entries:
+        def record(outputs: list[Any]) -> dict[str, Any]:
+            for mean, value in zip(means, outputs, strict=True):
                 mean.update_state(value, sample_weight=shard.rows)
             return {}
 
         weighed = {id(loss): shard.weigh_mean(loss) for loss in values.values()}
-        return Evaluation({name: weighed[id(loss)] for name, loss in values.items()}, record)
+        objectives = {name: weighed[id(loss)] for name, loss in values.items()}
+        return Evaluation(objectives, [*values.values(), *extras.values()], record)
 
     def _final_logs(
         self, computed: dict[str, Any], plan: list[SharedLoss], replicas: Replicas

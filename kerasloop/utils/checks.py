@@ -8,7 +8,7 @@ import traceback
 import warnings
 from typing import Any
 
-LIBRARIES = ("kerasloop", "keras", "tensorflow")
+LIBRARIES = ("kerasloop", "keras", "tensorflow", "jax", "torch")
 
 
 def warn(message: str) -> None:

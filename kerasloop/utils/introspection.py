@@ -12,7 +12,7 @@ _MOST_ITEMS = 100  # A longer container holds data, not sources.
 
 
 def is_overridden(model: Any, method: str, below: type | None = None) -> bool:
-    """Tells whether the method comes from outside Keras and kerasloop.
+    """Tells whether the method comes from outside Keras, kerasloop and torch's `Module`.
 
     With `below`, only the classes after that one in the method order count.
     """
@@ -27,7 +27,7 @@ def is_overridden(model: Any, method: str, below: type | None = None) -> bool:
 def overrides_any(classes: Iterable[type], *methods: str) -> bool:
     return any(
         vars(cls).keys() & methods
-        and cls.__module__.partition(".")[0] not in ("keras", "kerasloop")
+        and cls.__module__.partition(".")[0] not in ("keras", "kerasloop", "torch")
         for cls in classes
     )
 
@@ -44,7 +44,12 @@ def is_task(model: Any) -> bool:
     return pipeline_class(type(model)) is not None
 
 
-def held_by(layers: list[Any], kind: type) -> list[Any]:
+def attributes(layer: Any) -> dict[str, Any]:
+    """Returns a layer's attributes. Torch keeps those that are layers in a dict of their own."""
+    return vars(layer) | vars(layer).get("_modules", {})
+
+
+def held_by(layers: list[Any], kind: Any) -> list[Any]:
     """Returns the attributes of that kind, also within containers, in a stable order."""
     found: dict[int, Any] = {}
 

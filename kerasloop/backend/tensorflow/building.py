@@ -36,6 +36,10 @@ def build_for_training(mixin: MixinState, batch: Any, eagerly: bool) -> None:
             build_by_calling(model, functools.partial(forward_pass, model), batch)
 
 
+def build_before_fit(mixin: MixinState, iterator: Any) -> bool:
+    return False  # The first trace builds.
+
+
 def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None:
     # A trace builds as `fit` does; a stateless scope refuses variables made from values. But no
     # trace can follow Python's `if` on a tensor, nor update metrics outside the replicas.

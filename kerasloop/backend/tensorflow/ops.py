@@ -21,6 +21,15 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
     return found, rest
 
 
+def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+    inputs = list(map(tf.identity, inputs))  # The function may also close over the originals.
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        total = function(inputs)
+    found = tape.gradient(total, inputs, unconnected_gradients="zero")
+    return list(map(tf.convert_to_tensor, found))
+
+
 def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
     optimizer.apply(gradients, variables)
 

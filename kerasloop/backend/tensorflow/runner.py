@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from kerasloop import _keras
@@ -52,10 +51,16 @@ class TensorFlowRunner:
     def engine(self) -> str | None:
         return self._selector.engine
 
-    def needs_build(self) -> bool:
+    @property
+    def runs_python(self) -> bool:
+        return self.engine == "eager"
+
+    def needs_batch(self) -> bool:
         return self._strategy is not None or not self._model.built
 
-    def build(self, block: Block) -> None:
+    def build(self, block: Block | None) -> None:
+        if block is None:
+            return
         model, batch = self._model, batch_at(block, 0)
         building.build_for_training(self._mixin, batch, eagerly=self.engine == "eager")
         if self.engine != "eager" and not model.built:
@@ -80,6 +85,7 @@ class TensorFlowRunner:
             self._last_cache = cache
             selector.read_options()  # A callback may have compiled the model again.
         if self.engine == "eager":
+            self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             run = self._run_watched if self.watches_effects else self._run_eagerly
             return Job(lambda: run(batch_at(block, start)), 1, [])
         shapes, is_last = self._shapes(), block.first + start + 1 == self._source.length
@@ -103,6 +109,9 @@ class TensorFlowRunner:
         steps = stop - start if traced.loops or on_xla else 1
         explain = None if signature == block.spec else functools.partial(self._explain, block.spec)
         return Job(lambda: self._run(call, traced), steps, traced.log_names, explain)
+
+    def stage(self, block: Block) -> None:
+        """No job here is launched."""
 
     def effects(self, known: list[Any]) -> Effects:
         if (traced := self._first_trace) is None:
@@ -134,7 +143,7 @@ class TensorFlowRunner:
     def _run_eagerly(self, batch: Any) -> BlockLogs:
         logs = _keras.pythonify_logs(flat_logs(self._step(batch)))
         mark_built(self._model)
-        return BlockLogs([], np.zeros((1, 0)), logs)
+        return BlockLogs(1, lambda _: dict(logs))
 
     def _run_watched(self, batch: Any) -> BlockLogs:
         self.watches_effects = False

@@ -7,15 +7,13 @@ import keras
 import tensorflow as tf
 
 from kerasloop import _keras
-from kerasloop.backend.protocol import Effects
+from kerasloop.backend.protocol import MOST_READ_ONLY_NUMBERS, Effects
 from kerasloop.backend.tensorflow import _tf
 from kerasloop.backend.tensorflow.analysis import is_stateful_random
 from kerasloop.utils.introspection import held_by
 
 # Not a plain assignment, which also gives a new variable its first value.
 _USES = {"AssignAddVariableOp", "AssignSubVariableOp", "ReadVariableOp", "ResourceGather"}
-# A larger variable that the step only reads is likely of a frozen network, which needs no saving.
-_MOST_READ_ONLY_NUMBERS = 16_384
 
 
 def copies(variable: Any) -> Sequence[tf.Variable]:
@@ -56,7 +54,7 @@ def effects_of_trace(graph: tf.Graph, stateful_random: str | None, known: list[A
         variable = used[id(outer)]
         if id(inner) not in read_only:
             effects.changed.append(variable)
-        elif (variable.shape.num_elements() or 0) <= _MOST_READ_ONLY_NUMBERS:
+        elif (variable.shape.num_elements() or 0) <= MOST_READ_ONLY_NUMBERS:
             effects.read_only.append(variable)
         else:
             effects.unsaved.append(_tf.variable_name(outer))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasloop import _keras
 from kerasloop.backend.protocol import BlockLogs, flat_logs
 from kerasloop.backend.tensorflow import _tf, tensors
 from kerasloop.backend.tensorflow.analysis import Analysis, analyse
@@ -82,7 +83,7 @@ class TracedStep:
             if (stop := int(reached)) == batches.start:
                 # XLA stops before a batch with a bad value. The graph then says what is wrong.
                 return self.prepare_one(batches)()
-            return BlockLogs(self.names, np.asarray(table)[batches.start : stop], others)
+            return self._block_logs(np.asarray(table)[batches.start : stop], others)
 
         return run
 
@@ -109,7 +110,16 @@ class TracedStep:
 
     def _run_one(self, leaves: list[Any]) -> BlockLogs:
         numbers, others = self._step(*leaves)
-        return BlockLogs(self.names, numbers.numpy()[None], others)
+        return self._block_logs(numbers.numpy()[None], others)
+
+    def _block_logs(self, rows: np.ndarray, others: dict[str, Any]) -> BlockLogs:
+        """`others` are the last step's logs that are no single number."""
+
+        def logs(step: int) -> dict[str, Any]:
+            numbers = dict(zip(self.names, rows[step].tolist(), strict=True))
+            return _keras.pythonify_logs(numbers | others) if others else numbers
+
+        return BlockLogs(len(rows), logs)
 
     def _loop_and_inputs(self, batches: BlockSlice, xla: bool, halts: bool) -> tuple[Any, Any]:
         block, start, stop = batches

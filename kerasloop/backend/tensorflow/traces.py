@@ -90,22 +90,16 @@ def trace(model: keras.Model, step: Step, signature: BatchSpec, for_xla: bool) -
 
 @dataclasses.dataclass
 class TraceCache:
-    """The traces of one method. They last as long as Keras's own function for that method."""
+    """The traces of one method."""
 
     model: keras.Model
-    function: Any  # It is never called, and only shows when `fit` would trace again.
     # By signature, and by whether they are for XLA. None if the step needs exact shapes.
     traces: dict[tuple[BatchSpec, bool], TracedStep | None]
     shapes: dict[str, ShapeHistory]  # By source.
 
     @classmethod
     def of(cls, mixin: MixinState, method: str) -> "TraceCache":
-        model, name = mixin.model, method.replace("step", "function")
-        if getattr(model, name) is None:
-            getattr(model, f"make_{name}")()
-        if method not in mixin.traces or mixin.traces[method].function is not getattr(model, name):
-            mixin.traces[method] = cls(model, getattr(model, name), {}, {})
-        return mixin.traces[method]
+        return mixin.traces_of(method, lambda: cls(mixin.model, {}, {}))
 
     def get(self, step: Step, signature: BatchSpec, exact: BatchSpec, for_xla: bool) -> TracedStep:
         """Returns the trace for `signature`, or for the `exact` shapes if the step needs them."""

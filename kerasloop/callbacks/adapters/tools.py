@@ -78,7 +78,7 @@ class MlflowAdapter(CallbackAdapter):
         interval, optimizer = self.inner.log_every_n_steps, self.inner.model.optimizer
         if interval is None or not _has_schedule(optimizer):
             return math.inf
-        return math.ceil((interval - int(optimizer.iterations.numpy()) % interval) / stride)
+        return math.ceil((interval - int(optimizer.iterations) % interval) / stride)
 
     def on_train_begin(self, logs: Any = None) -> None:
         optimizer = self.inner.model.optimizer
@@ -98,7 +98,7 @@ class MlflowAdapter(CallbackAdapter):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._iterations_before is None:
-            self._iterations_before = int(self.inner.model.optimizer.iterations.numpy()) - batch
+            self._iterations_before = int(self.inner.model.optimizer.iterations) - batch
         self.forward("on_train_batch_begin", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -107,7 +107,7 @@ class MlflowAdapter(CallbackAdapter):
             self.forward("on_train_batch_end", batch, self._complete(logs) if interval else logs)
         elif (step := (self._iterations_before or 0) + batch + 1) % interval == 0:
             logs = self._complete(logs)
-            with self._seeing_optimizer(iterations=keras.ops.convert_to_tensor(step, "int64")):
+            with self._seeing_optimizer(iterations=types.SimpleNamespace(numpy=lambda: step)):
                 self.forward("on_train_batch_end", batch, logs)
 
     def on_test_end(self, logs: Any = None) -> None:

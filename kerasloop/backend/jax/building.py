@@ -1,0 +1,53 @@
+"""Making a model's variables before its first step, or outside the trace that asks for them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import keras
+
+from kerasloop import _keras
+from kerasloop.backend.jax.state import JaxScope, state_variables
+from kerasloop.backend.shared import building
+from kerasloop.data.structure import flatten, unflatten
+from kerasloop.mixin_state import MixinState
+
+
+@contextlib.contextmanager
+def outside_step(model: keras.Model) -> Iterator[None]:
+    scope = _keras.swap_scope(None)
+    try:
+        with jax.ensure_compile_time_eval():
+            yield
+    finally:
+        _keras.swap_scope(scope)
+
+
+def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None:
+    leaves: list[Any] = []
+    structure = flatten(batch, leaves)
+
+    def call(leaves: list[Any]) -> None:
+        with JaxScope():
+            function(unflatten(structure, iter(leaves)))
+
+    try:
+        jax.eval_shape(call, leaves)
+    except jax.errors.JAXTypeError:  # No trace can follow Python's `if` on a tensor.
+        call(leaves)
+
+
+def build_before_fit(mixin: MixinState, iterator: Any) -> bool:
+    """Also makes what the steps would, so that the state which `fit` takes is complete."""
+    model = mixin.model
+    if (batch := building.first_batch(mixin, iterator)) is None:
+        return True
+    building.build(mixin, batch)
+    mixin.built_step = mixin.updates()
+    for step, is_training in [(model.train_step, True), (model.test_step, False)]:
+        state = [[v.value for v in group] for group in state_variables(model, is_training)]
+        # The batch may be meant for the other step. If not, `fit` meets the same error.
+        with contextlib.suppress(Exception):
+            jax.eval_shape(lambda *arguments, step=step: step(*arguments), tuple(state), batch)
+    return True

@@ -1,0 +1,155 @@
+"""The runner for JAX."""
+
+import time
+from typing import Any
+
+import jax
+import keras
+
+from kerasloop import _keras
+from kerasloop.backend.cluster import Cluster
+from kerasloop.backend.jax import tensors
+from kerasloop.backend.jax.state import assign
+from kerasloop.backend.jax.traced_step import Step, TracedStep
+from kerasloop.backend.protocol import BlockLogs, Effects, Job
+from kerasloop.backend.shared.runner import BaseRunner, sorted_effects
+from kerasloop.data.block import Block, BlockSlice
+from kerasloop.data.structure import unflatten
+from kerasloop.updates.building import mark_built
+from kerasloop.utils.checks import warn
+
+_QUIET_COMPILES = 5  # For one source in one call.
+_MOST_TRACES = 4  # One may build layers, the next optimizers, and the next find outside variables.
+
+
+def make_cluster(model: keras.Model) -> Cluster:
+    if jax.process_count() > 1 or keras.distribution.distribution() is not None:
+        raise ValueError(
+            "On JAX, `fit_custom` trains in one process on one device. It cannot run on several "
+            "hosts, or under `keras.distribution`."
+        )
+    if keras.config.is_nnx_enabled():
+        raise ValueError("`fit_custom` does not support Flax NNX. Unset `KERAS_NNX_ENABLED`.")
+    return Cluster(1)
+
+
+class JaxRunner(BaseRunner):
+    """A `Runner` that runs a block in one compiled loop, or one step at a time without a trace."""
+
+    compiled_engine = "xla"
+    step_arguments = ("state", "data")
+    _read: list[keras.Variable] | None = None  # Outside the state, by the first step.
+    _traced: TracedStep | None = None  # The last that ran.
+    _compiles = 0
+
+    @property
+    def engine(self) -> str:
+        return "eager" if jax.config.jax_disable_jit and not self._asked else super().engine
+
+    @property
+    def runs_python(self) -> bool:
+        return self.engine == "eager"
+
+    def dry_run(self, block: Block) -> None:
+        if self.runs_python:
+            self._step_eagerly(block, 0)
+        else:
+            self._trace(block, 0)
+
+    def prepare(self, batches: BlockSlice, halts_on_nan: bool) -> Job:
+        block, start, stop = batches
+        if self.runs_python:
+            self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
+            return Job(lambda: self._run_eagerly(block, start), 1, [])
+        traced = self._traced = self._trace(block, start)
+        stop = stop if traced.loops else start + 1
+        call = traced.prepare(self._inputs(traced, block, start), start, stop, halts_on_nan)
+        started, results = time.perf_counter(), []
+
+        def run() -> BlockLogs:
+            count, table = jax.device_get(results.pop())
+            self.step_seconds = (time.perf_counter() - started) / int(count)
+            return BlockLogs(int(count), lambda index: _row(table, index))
+
+        return Job(run, stop - start, traced.log_names, launch=lambda: results.append(call()))
+
+    def stage(self, block: Block) -> None:
+        if self._traced:
+            self._inputs(self._traced, block, 0)
+
+    def effects(self, known: list[Any]) -> Effects:
+        held = set(map(id, known))
+        return sorted_effects([], [(v.path, v) for v in self._read or [] if id(v) not in held])
+
+    def _batch_at(self, block: Block, index: int) -> Any:
+        return unflatten(block.spec.structure, iter(tensors.leaves_at(block, index, self._source)))
+
+    def _inputs(self, traced: TracedStep, block: Block, index: int) -> list[Any]:
+        if traced.loops:
+            return tensors.stacked(block, self._source)
+        return tensors.leaves_at(block, index, self._source)
+
+    def _trace(self, block: Block, index: int) -> TracedStep:
+        """Returns the trace for such batches. One that made variables is thrown away."""
+        cache = self._cache(block, index)
+        entries = tuple(c[index].nse for c in block.columns if tensors.is_composite(c[index]))
+        traced = cache.get(key := (block.spec, entries))
+        if traced is None or not traced.step.is_current():  # `fit` would trace again too.
+            traced = cache[key] = self._new_trace(block, index)
+            self._count_compile()
+        self._note_read(traced.step.read)
+        return traced
+
+    def _new_trace(self, block: Block, index: int) -> TracedStep:
+        leaves, read = tensors.leaves_at(block, index, self._source), self._read or []
+        for _ in range(_MOST_TRACES):
+            with self._checking_scaling():
+                traced = TracedStep(
+                    step := Step(self._model, self._method, read), block.spec, leaves
+                )
+            mark_built(self._model)
+            if step.is_current() and not step.unmapped:
+                return traced
+            self.build(None)
+            read = read + step.unmapped
+        raise ValueError(
+            f"`{self._method}` makes new variables each time that it runs. Make them once, in "
+            "`__init__` or `build`."
+        )
+
+    def _count_compile(self) -> None:
+        self._compiles += 1
+        if self._compiles > _QUIET_COMPILES and "compiling" not in self._mixin.warned:
+            self._mixin.warned.add("compiling")
+            warn(
+                f"The shapes of {self._source.name} vary, and JAX compiles the step again for each "
+                f"new one: {self._compiles} times so far. Pad the batches to a few shapes."
+            )
+
+    def _step_eagerly(self, block: Block, index: int) -> tuple[Any, list[Any], list[Any]]:
+        """Returns the logs, the state's variables and their new values, and assigns nothing."""
+        self._cache(block, index)
+        leaves = tensors.leaves_at(block, index, self._source)
+        for _ in range(_MOST_TRACES):
+            step = Step(self._model, self._method, [])
+            with self._checking_scaling():
+                logs, values = step(block.spec.structure, *step.values(), leaves)
+            mark_built(self._model)
+            if step.is_current():
+                break
+        self._note_read(step.unmapped)
+        return logs, step.variables, values
+
+    def _run_eagerly(self, block: Block, index: int) -> BlockLogs:
+        logs, variables, values = self._step_eagerly(block, index)
+        assign(variables, values)
+        logs = _keras.pythonify_logs(logs)
+        return BlockLogs(1, lambda _: dict(logs))
+
+    def _note_read(self, variables: list[keras.Variable]) -> None:
+        if self._read is None:
+            self._read = variables
+
+
+def _row(table: dict[str, Any], index: int) -> dict[str, Any]:
+    return _keras.pythonify_logs(jax.tree.map(lambda column: column[index], table))

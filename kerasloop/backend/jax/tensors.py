@@ -1,0 +1,78 @@
+"""Conversions between blocks and JAX's arrays, the sparse ones included."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+
+from kerasloop.backend.shared.runner import has_strings, strings_error
+from kerasloop.data.block import Block
+from kerasloop.data.source import Source
+
+
+def is_composite(value: Any) -> bool:
+    return isinstance(value, BCOO)
+
+
+def composite_dtype(leaf: BCOO) -> Any:
+    return "sparse", leaf.dtype
+
+
+def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> BCOO:
+    """Pads the entries to a power of two, since each number of them is compiled anew."""
+    missing = (1 << len(values).bit_length()) - len(values)
+    indices = np.concatenate([indices, np.tile([*shape], (missing, 1))])  # JAX skips these.
+    return BCOO((jnp.asarray(np.pad(values, (0, missing))), jnp.asarray(indices)), shape=[*shape])
+
+
+def to_components(value: Any) -> list[Any]:
+    return [value.indices, value.data] if is_composite(value) else [value]
+
+
+def leaves_at(block: Block, index: int, source: Source) -> list[Any]:
+    """Returns the leaves of one batch, on the device."""
+    if index not in block.tensors:
+        leaves = [column[index : index + 1] for column in block.columns]
+        leaves = [c[0] if isinstance(c, list) else _put(_narrowed(c, source)[0]) for c in leaves]
+        block.tensors = {key: t for key, t in block.tensors.items() if key == "columns"}
+        block.tensors[index] = leaves
+    return block.tensors[index]
+
+
+def stacked(block: Block, source: Source) -> list[jax.Array]:
+    """Returns the block's columns on the device, always with the length of its capacity."""
+    if "columns" not in block.tensors:
+        block.tensors["columns"] = [_put(_padded(c, block, source)) for c in block.columns]
+    return block.tensors["columns"]
+
+
+def _padded(column: np.ndarray, block: Block, source: Source) -> np.ndarray:
+    batches = _narrowed(column[: block.size], source)
+    if (len(column), column.dtype) == (block.spec.capacity, batches.dtype):
+        return column
+    padded = np.empty((block.spec.capacity, *column.shape[1:]), batches.dtype)
+    padded[: block.size] = batches
+    return padded
+
+
+def _narrowed(batches: np.ndarray, source: Source) -> np.ndarray:
+    """Returns the batches in the dtype that JAX gives them, which as a rule has 32 bits."""
+    if has_strings(batches):
+        raise strings_error(source)
+    if batches.dtype.itemsize < 8:
+        return batches
+    with warnings.catch_warnings(action="ignore"):
+        narrow = batches.astype(jnp.asarray(np.empty(0), batches.dtype).dtype, copy=False)
+    if batches.dtype.kind in "iu" and (is_lost := narrow != batches).any():
+        raise ValueError(
+            f"The batches of {source.name} hold the integer {batches[is_lost][0]}, which JAX "
+            "would cut to 32 bits. Make it smaller or drop it, or set `JAX_ENABLE_X64=1`."
+        )
+    return narrow
+
+
+def _put(array: np.ndarray) -> jax.Array:
+    return jax.device_put(array) if array.itemsize < 8 else jnp.asarray(array, array.dtype)

@@ -1,0 +1,62 @@
+"""The functions of `protocol.Backend`, for a backend that has nothing particular to do in them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+
+def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> Any:
+    return step(*args, **kwargs)
+
+
+def row_count(leaf: Any) -> int:
+    return leaf.shape[0]
+
+
+def replica_count() -> int:
+    return 1
+
+
+def _no_context(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+outside_step = lifting_variables = training_mode = _no_context
+
+
+def edit_error(error: BaseException, edit: Callable[[str], str]) -> None:
+    """No message lists frames."""
+
+
+def copies(variable: Any) -> Sequence[Any]:
+    return [variable]
+
+
+def generator_variables(model: keras.Model) -> list[Any]:
+    return []
+
+
+def extra_variables(model: keras.Model) -> dict[str, Any]:
+    return {}
+
+
+def extra_state(model: keras.Model) -> dict[str, Any]:
+    return {}
+
+
+def restore_extra_state(model: keras.Model, state: dict[str, Any]) -> None:
+    """There is none."""
+
+
+def random_state() -> None:
+    return None
+
+
+def extension_spec(value: Any) -> None:
+    return None
+
+
+def from_components(spec: Any, components: Sequence[Any]) -> Any:
+    raise TypeError("No value has an `extension_spec` on this backend.")

@@ -1,0 +1,57 @@
+"""The operations inside a step that `keras.ops` cannot do alike on every backend."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import torch
+
+from kerasloop.backend.protocol import Objectives
+
+
+def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Takes one backward pass for each distinct objective, and leaves every `.grad` alone."""
+    with torch.enable_grad():
+        objectives, rest = function()
+        distinct = list({id(value): value for value in objectives.values()}.values())
+        found: dict[str, Any] = {}
+        for objective in distinct:
+            names = [name for name in variables if objectives[name] is objective]
+            inputs = [variable.value for name in names for variable in variables[name]]
+            each = iter(_backward(objective, inputs, retain_graph=objective is not distinct[-1]))
+            found |= {name: [next(each) for _ in variables[name]] for name in names}
+    return found, rest
+
+
+def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+    is_recorded = torch.is_grad_enabled()  # Keras validates without.
+    with torch.enable_grad():
+        # Each is a new node, since the function may also close over the original.
+        inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        found = _backward(function(inputs), inputs, create_graph=is_recorded)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+
+
+def _backward(objective: torch.Tensor, inputs: list[torch.Tensor], **options: bool) -> Any:
+    if not objective.requires_grad:
+        return [None] * len(inputs)
+    return torch.autograd.grad(objective.sum(), inputs, allow_unused=True, **options)
+
+
+def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+    with torch.no_grad():
+        optimizer.apply(gradients, variables)
+
+
+def when(condition: Any, action: Callable[[], Any]) -> None:
+    if condition:
+        action()
+
+
+def repeat(times: int, action: Callable[[], Any]) -> None:
+    for _ in range(times):
+        action()
+
+
+def is_eager(model: keras.Model) -> bool:
+    return True

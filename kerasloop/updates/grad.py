@@ -1,0 +1,56 @@
+"""`grad`, the gradient of a function by its input, for losses that contain one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from kerasloop.backend import backend
+from kerasloop.utils.checks import error_message
+
+
+def grad(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that gives the gradient of `function`'s sum by its first argument.
+
+    The gradient can be differentiated in turn on every backend, by an update or by another `grad`.
+    It also works in validation, where PyTorch records no gradients. Layers that the function calls
+    move their seeds and statistics once, as in a plain call.
+
+    Example:
+
+    ```python
+    slopes = kerasloop.grad(self.critic)(between, training=training)
+    penalty = ops.mean((ops.norm(slopes, axis=1) - 1) ** 2)
+    ```
+
+    Args:
+        function: A function, layer or model. Its first argument is a float tensor, or a list,
+            tuple or dict of them. All that it returns is summed.
+
+    Returns:
+        A function of the same arguments, whose result is nested and shaped like the first. An
+        input that the sum does not depend on gets zeros.
+    """
+    if not callable(function):
+        raise TypeError(error_message("function", "a function, a layer or a model", function))
+
+    def gradient(x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def total(leaves: list[Any]) -> Any:
+            results = tree.flatten(function(tree.pack_sequence_as(x, leaves), *args, **kwargs))
+            return sum(map(ops.sum, results[1:]), ops.sum(results[0]))
+
+        inputs = list(map(_float_tensor, tree.flatten(x)))
+        return tree.pack_sequence_as(x, backend().input_gradients(total, inputs))
+
+    return gradient
+
+
+def _float_tensor(value: Any) -> Any:
+    tensor = value if ops.is_tensor(value) else ops.convert_to_tensor(value)
+    if not keras.backend.is_float_dtype(tensor.dtype):
+        raise TypeError(
+            "`kerasloop.grad` differentiates by the first argument, which must hold floats. "
+            f"Received a tensor of {ops.dtype(tensor)}."
+        )
+    return tensor
