@@ -21,6 +21,7 @@ from kerasloop.loop.fit import fit
 from kerasloop.mixin_state import state_of
 from kerasloop.updates.building import build_layers_from_config, layer_build_configs
 from kerasloop.updates.group import OptimizerGroup, has_group
+from kerasloop.updates.variables import recurrent_states
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.private import PrivateNameError
 
@@ -241,6 +242,15 @@ class CustomFitModel:
 
     # Building and saving
 
+    if keras.config.backend() == "jax":
+
+        @property
+        def non_trainable_variables(self) -> list[keras.Variable]:
+            """Adds the states of stateful RNNs, which Keras's steps would otherwise drop."""
+            listed = self._inherited().non_trainable_variables
+            known = set(map(id, listed))
+            return listed + [state for state in recurrent_states(self) if id(state) not in known]
+
     def get_compile_config(self) -> dict[str, Any]:
         config = self._inherited().get_compile_config()
         if state_of(self).jit_compile == "auto" and "jit_compile" in (config or {}):
@@ -269,6 +279,7 @@ class CustomFitModel:
         if _LAYER_BUILDS in config:
             build_layers_from_config(self, config[_LAYER_BUILDS])
 
+    @filter_traceback
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras's hook for building before `fit`. It knows only of the compiled loss."""
         if data_batch is None and self._builds_from(iterator):
@@ -279,6 +290,7 @@ class CustomFitModel:
                 return
         self._inherited()._symbolic_build(iterator, data_batch)
 
+    @filter_traceback
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """The same on JAX, in the versions of Keras that skip the hook for a built model."""
         if data_batch is not None or not self._builds_from(iterator):

@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import contextlib
 import threading
@@ -14,6 +15,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("fit_cases")
+collect_ignore = [
+    f"backend/{name}" for name in ("tensorflow", "jax", "torch") if name != keras.config.backend()
+]
 
 settings.register_profile(
     "seeded",

@@ -2,7 +2,15 @@
 
 import keras
 import numpy as np
-from helpers import Calls, assert_close, regression, two_layers
+from helpers import (
+    FIT_ENGINE,
+    Calls,
+    assert_close,
+    compiled_for,
+    dropout_as_in_fit,
+    regression,
+    two_layers,
+)
 from keras import layers
 
 import kerasloop
@@ -17,7 +25,7 @@ def sequential():
     stack = [
         regularized,
         layers.BatchNormalization(),
-        layers.Dropout(0.3),
+        dropout_as_in_fit(0.3),
         layers.Dense(2, "softmax"),
     ]
     options = {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]}
@@ -82,7 +90,7 @@ def trained(make, engine, method, mixed=True, watch=True, **extra):
     keras.utils.set_random_seed(1)
     model, options, data = make()
     model = kerasloop.mix_in(model) if mixed else model
-    model.compile("adam", run_eagerly=engine == "eager", jit_compile=engine == "xla", **options)
+    model.compile("adam", **compiled_for(engine), **options)
     calls = Calls()
     history = getattr(model, method)(
         **data,
@@ -113,7 +121,7 @@ def assert_trains_as_in_fit(make, engine):
 def assert_keras_methods_are_unchanged(make):
     results = []
     for mixed in (False, True):
-        model, history, calls = trained(make, "graph", "fit", mixed)
+        model, history, calls = trained(make, FIT_ENGINE, "fit", mixed)
         data = make()[2]
         x, y = data["x"], data["y"]
         outputs = [model.evaluate(x, y, verbose=0), model.predict(x, verbose=0)]

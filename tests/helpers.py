@@ -25,8 +25,12 @@ gc.freeze()  # Tracing makes much garbage, and each collection would walk all of
 gc.set_threshold(200_000)
 
 ROOT = pathlib.Path(__file__).parent.parent
-ENGINES = ["eager", "graph", "xla"]
-COMPILED = ENGINES[1:]
+BACKEND = keras.config.backend()
+# The engines that run several steps at a time. `torch.compile` is slow, and has tests of its own.
+BLOCKWISE = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
+FIT_ENGINE, AUTO_ENGINE = BLOCKWISE[0], BLOCKWISE[-1]  # What `fit`, and "auto", take on a CPU.
+ENGINES = list(dict.fromkeys(["eager", *BLOCKWISE]))
+FIT_ENGINES = ENGINES[:2]
 EAGER = {"verbose": 0, "engine": "eager"}  # For tests of the loop, which need no trace.
 
 
@@ -36,6 +40,38 @@ def keras_is_before(version):
 
 def needs_keras(version):
     return pytest.mark.skipif(keras_is_before(version), reason=f"needs Keras {version}")
+
+
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"is about {' and '.join(backends)}")
+
+
+def compiled_for(engine):
+    """Returns the arguments of `compile` that choose an engine, for `fit` too."""
+    return {"run_eagerly": engine == "eager", "jit_compile": engine in ("xla", "compile")}
+
+
+def portable(step):
+    """Gives a step that assigns to variables the form that Keras asks for on this backend."""
+
+    def on_jax(model, state, data):
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        groups += [model.optimizer.variables] * (len(state) == 4) + [model.metrics_variables]
+        mapping = zip(itertools.chain(*groups), itertools.chain(*state), strict=True)
+        with keras.StatelessScope(list(mapping)):
+            return step(model, data), tuple([v.value for v in group] for group in groups)
+
+    return on_jax if BACKEND == "jax" else step
+
+
+def with_logs(result, **more):
+    """Adds logs to what a step in the backend's own form returned."""
+    return (result[0] | more, result[1]) if BACKEND == "jax" else result | more
+
+
+def dropout_as_in_fit(rate):
+    """On PyTorch, `fit` itself draws from the generator that dropout without a seed uses."""
+    return layers.Dropout(rate, seed=1 if BACKEND == "torch" else None)
 
 
 def seed_everything(seed=0):
@@ -51,6 +87,19 @@ def regression(rows=24, seed=0):
 
 def batches_of(x, y, size=4):
     return [(x[i : i + size], y[i : i + size]) for i in range(0, len(x), size)]
+
+
+class Listed(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches, self.before_read = batches, lambda: None
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        self.before_read()
+        return self.batches[index]
 
 
 def two_layers(mixed=True, optimizer="sgd", loss="mse", seed=0, **options):
@@ -99,12 +148,17 @@ class Tape(kerasloop.CustomFitModel, keras.Model):
         self.built = True
         self.compile(**options)
 
+    @portable
     def train_step(self, data):
+        return self.step(data)
+
+    def step(self, data):
         first = ops.cast(ops.reshape(keras.tree.flatten(data)[0], (-1,))[0], "float32")
-        self.tape.assign(ops.where(ops.arange(2048) == self.count % 2048, first, self.tape))
+        self.tape.assign(ops.where(ops.arange(2048) == self.count % 2048, first, self.tape.value))
         self.count.assign_add(1)
         return {"loss": first, "steps": self.count + 0}
 
+    @portable
     def test_step(self, data):
         return {"loss": ops.mean(keras.tree.flatten(data)[0])}
 
@@ -118,15 +172,20 @@ class Tape(kerasloop.CustomFitModel, keras.Model):
 
 def call_in_step(function):
     """Runs Python at each step of a compiled engine, for which `keras.ops` has no way."""
-    pytest.importorskip("tensorflow").py_function(function, [], [])
+    if BACKEND == "tensorflow":
+        sys.modules["tensorflow"].py_function(function, [], [])
+    elif BACKEND == "jax":
+        sys.modules["jax"].debug.callback(function)
+    else:
+        function()
 
 
 class SlowTape(Tape):
     """Its steps take so long that the next batches are always read meanwhile."""
 
-    def train_step(self, data):
+    def step(self, data):
         call_in_step(lambda: time.sleep(0.01))
-        return super().train_step(data)
+        return super().step(data)
 
 
 def epoch_lengths(history):
@@ -229,6 +288,7 @@ def assert_close(actual, expected, tolerance=1e-5, equal_nan=False):
     elif actual is None or isinstance(actual, str):
         assert actual == expected
     else:
+        actual, expected = (values([x])[0] if ops.is_tensor(x) else x for x in (actual, expected))
         assert np.shape(actual) == np.shape(expected)
         np.testing.assert_allclose(actual, expected, tolerance, tolerance, equal_nan)
 
@@ -250,6 +310,11 @@ def user_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def warns_of_no_weights():
+    """Keras's own step says that nothing is trainable, except on JAX."""
+    return contextlib.nullcontext() if BACKEND == "jax" else pytest.warns(match="trainable")
 
 
 def code_of(page):

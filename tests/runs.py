@@ -8,10 +8,11 @@ import signal
 import sys
 import warnings
 
+import adversarial
 import keras
 import numpy as np
 import pytest
-from helpers import EAGER, Tape, batches_of, regression, values
+from helpers import BACKEND, EAGER, Tape, batches_of, regression, values
 from keras import layers
 
 import kerasloop
@@ -176,6 +177,7 @@ def recurrent():
 def varying():
     """Unbuilt, draws from Keras's global seed, and leaves XLA when the length changes."""
     noise = layers.Lambda(lambda x: x + keras.random.normal(keras.ops.shape(x)), lambda s: s)
+    noise = layers.GaussianNoise(1.0) if BACKEND == "jax" else noise  # A trace has no global seed.
     stack = [noise, layers.GlobalAveragePooling1D(), layers.Dropout(0.3), layers.Dense(1)]
     model = kerasloop.mix_in(keras.Sequential(stack))
     model.compile("adam", "mse")
@@ -184,10 +186,34 @@ def varying():
 
 
 def gan():
-    pytest.importorskip("tensorflow")
-    import adversarial
+    import classic  # It needs TensorFlow.
 
-    return adversarial.classic_gan(), {"x": X[:20], "batch_size": 4}
+    return classic.classic_gan(), {"x": X[:20], "batch_size": 4}
+
+
+class NoisyGan(adversarial.Gan):
+    def fake(self, real):
+        return self.generator(keras.random.normal((real.shape[0], 2), seed=self.seeds))
+
+
+def updates():
+    model = NoisyGan(lazy=True)
+    critic = Update("adam", loss="critic_loss", repeat=2)
+    model.compile({"critic": critic, "generator": Update("adam", loss="generator_loss", every=3)})
+    return model, {"x": X[:20], "batch_size": 4, "validation_data": (X[:4],)}
+
+
+def torch_loader():
+    """Its order and its noise come from torch's global generator, as dropout does on PyTorch."""
+    torch = pytest.importorskip("torch")
+
+    def noisy(rows):
+        x, y = torch.utils.data.default_collate(rows)
+        return x + torch.randn(x.shape), y
+
+    torch.manual_seed(0)
+    rows = torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    return torch.utils.data.DataLoader(rows, 5, shuffle=True, drop_last=True, collate_fn=noisy)
 
 
 RUNS = {
@@ -201,6 +227,8 @@ RUNS = {
     "recurrent": recurrent,
     "varying": varying,
     "gan": gan,
+    "updates": updates,
+    "loader": with_data(torch_loader),
 }
 
 

@@ -5,14 +5,24 @@ import dataclasses
 import functools
 import itertools
 import os
+from importlib import import_module
+from importlib.util import find_spec
 from random import Random
 
 import grain
 import keras
+import native
 import numpy as np
 import pandas as pd
-import tensorflow as tf
-from helpers import keras_is_before
+from helpers import (
+    AUTO_ENGINE,
+    BACKEND,
+    FIT_ENGINE,
+    Listed,
+    dropout_as_in_fit,
+    keras_is_before,
+    portable,
+)
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from keras import layers, metrics, ops
@@ -60,7 +70,7 @@ class Script:
     bad: str | None = None
     bad_batch: int = 0
     # The loop
-    engine: str = "graph"
+    engine: str = FIT_ENGINE
     block: int | None = None
     stride: int = 1
     replaces_fit: bool = False
@@ -89,13 +99,15 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         style=one_of("functional", "subclass", "built subclass", "custom step"),
         sequence=rarely(*["pooled"] * 4, "SimpleRNN", "GRU", "LSTM", "attention", share=0.35),
         lookup=rarely("integers", "strings", share=0.2),
-        extras=some_of("normalization", "batch norm", "dropout", "constraint", "regularizer"),
+        extras=some_of(
+            "normalization", "batch norm", "dropout", "constraint", "regularizer", "grad"
+        ),
         policy=one_of(*["float32"] * 3, *["mixed_float16"] * 2, "mixed_bfloat16", "float64"),
         task=one_of(*TASKS),
         optimizer=one_of(*OPTIMIZERS, "SGD", "dict", "dict"),
         options=some_of("scaling", "accumulation", "ema", "decay", "schedule"),
         clipping=rarely("clipnorm", "clipvalue", "global_clipnorm"),
-        source=one_of("dataset", *SOURCES),
+        source=one_of(SOURCES[-1], *SOURCES),
         container=one_of(*CONTAINERS),
         dtype=one_of("float32", "float64", "float16", "int64", "uint8", "bool"),
         batches=one_of(12, 15, 21),
@@ -104,12 +116,24 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         validates=bool(rarely(True, share=0.35)),
         bad=rarely(*bad_values, share=0.05 * len(bad_values)),
         bad_batch=one_of(0, 5, 11),
-        engine=one_of(*["auto", "graph"] * 3, "xla", "eager"),
+        engine=one_of(*["auto", FIT_ENGINE] * 3, AUTO_ENGINE, "eager"),
         block=rarely(1, 2, 7, share=0.4),
         stride=rarely(3) or 1,
         replaces_fit=bool(rarely(True)),
     )
+    script = dataclasses.replace(script, **what_the_backend_needs(script))
     return dataclasses.replace(script, **what_fit_needs(script))
+
+
+def what_the_backend_needs(script):
+    changes = {}
+    if BACKEND != "tensorflow":  # Keras has lookups, records and float64 there alone.
+        changes["lookup"] = None
+        changes["container"] = script.container.replace("dataclass", "nested")
+        changes["policy"] = script.policy.replace("float64", "float32")
+    if script.policy != "float32":  # A derivative on paper would round otherwise.
+        changes["extras"] = script.extras - {"grad"}
+    return changes
 
 
 def what_fit_needs(script):
@@ -206,21 +230,17 @@ def arrays_of(script, batch_size=4, seed=0):
     return parts, TASKS[script.task].targets(width, labels), weights
 
 
-class Listed(keras.utils.PyDataset):
-    def __init__(self, batches):
-        super().__init__()
-        self.batches, self.before_read = batches, lambda: None
-
-    def __len__(self):
-        return len(self.batches)
-
-    def __getitem__(self, index):
-        self.before_read()
-        return self.batches[index]
-
-
 TAKE_CLASS_WEIGHTS = ("arrays", "frames", "dataset", "pydataset")
-SOURCES = (*TAKE_CLASS_WEIGHTS, "generator", "grain")
+SOURCES = ["arrays", "frames", "pydataset", "generator", "grain"]
+SOURCES += ["loader"] * (BACKEND == "torch") + ["dataset"] * bool(find_spec("tensorflow"))
+
+
+def tensor(array):
+    return native.library.constant(array) if BACKEND == "tensorflow" else ops.array(array)
+
+
+def loader(batches, shuffle=False):
+    return native.library.utils.data.DataLoader(batches, batch_size=None, shuffle=shuffle)
 
 
 def data_of(script, batch_size=4, seed=0):
@@ -228,21 +248,26 @@ def data_of(script, batch_size=4, seed=0):
     parts, y, weights = arrays_of(script, batch_size, seed)
     pack = CONTAINERS[script.container]
     if script.source in ("arrays", "frames"):
-        parts = [tf.constant(part) if part.dtype == object else part for part in parts]
+        parts = [tensor(part) if part.dtype == object else part for part in parts]
         x = pack(list(map(pd.DataFrame, parts)) if script.source == "frames" else parts)
         return {"x": x, "y": y, "sample_weight": weights, "batch_size": batch_size}
     if weights is not None and isinstance(y, tuple):
         weights = weights, weights
     whole = (pack(parts), y) if weights is None else (pack(parts), y, weights)
     if script.source == "dataset":
-        return {"x": tf.data.Dataset.from_tensor_slices(whole).batch(batch_size)}
+        return {
+            "x": import_module("tensorflow")
+            .data.Dataset.from_tensor_slices(whole)
+            .batch(batch_size)
+        }
     batches = [
         keras.tree.map_structure(lambda array, at=at: array[at : at + batch_size], whole)
         for at in range(0, len(parts[0]), batch_size)
     ]
     if script.source == "generator":
         return {"x": (batch for batch in itertools.cycle(batches)), "steps_per_epoch": len(batches)}
-    return {"x": (Listed if script.source == "pydataset" else grain.MapDataset.source)(batches)}
+    makers = {"pydataset": Listed, "grain": grain.MapDataset.source, "loader": loader}
+    return {"x": makers[script.source](batches)}
 
 
 def arguments_of(script, batch_size=4):
@@ -273,7 +298,7 @@ class Table(keras.Metric):
         self.sums.assign_add(ops.matmul(ops.transpose(pair), pair) / 100)
 
     def result(self):
-        return {"products": self.sums + 0, "trace": ops.trace(self.sums)}
+        return {"products": self.sums + 0, "trace": ops.trace(self.sums.value)}
 
 
 Task = collections.namedtuple("Task", "heads targets options")
@@ -344,7 +369,23 @@ class Odometer(layers.Layer):
         super().save_own_variables(store)
 
 
-def layers_of(script):
+class Slope(layers.Layer):
+    """Adds the derivative of `scale * sin(x)`: by `kerasloop.grad`, or as worked out on paper."""
+
+    def __init__(self, on_paper):
+        super().__init__()
+        self.on_paper = on_paper
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape[-1:], "ones")
+
+    def call(self, x):
+        if self.on_paper:
+            return x + self.scale * ops.cos(x)
+        return x + kerasloop.grad(lambda x: self.scale * ops.sin(x))(x)
+
+
+def layers_of(script, method):
     extras, made = script.extras, {"odometer": Odometer()}
     is_float32 = script.policy == "float32"
     if "normalization" in extras:
@@ -373,7 +414,9 @@ def layers_of(script):
     if "batch norm" in extras:
         made["batch_norm"] = layers.BatchNormalization()
     if "dropout" in extras:
-        made["dropout"] = layers.Dropout(0.2)
+        made["dropout"] = dropout_as_in_fit(0.2) if method else layers.Dropout(0.2)
+    if "grad" in extras:
+        made["slope"] = Slope(on_paper=method == "fit")
     for index, (units, activation) in enumerate(TASKS[script.task].heads):
         made[f"head{index}"] = layers.Dense(units, activation, name=f"head{index}")
     return made
@@ -389,6 +432,7 @@ def forward(made, x, dtype, **mode):
     if "lookup" in made:
         features.append(made["lookup"](rest.pop(0)))
     hidden = made["body"](ops.concatenate([ops.cast(part, dtype) for part in features], axis=1))
+    hidden = made["slope"](hidden) if "slope" in made else hidden
     for name in ("odometer", "batch_norm", "dropout"):
         hidden = made[name](hidden, **mode) if name in made else hidden
     outputs = tuple(layer(hidden) for name, layer in made.items() if name.startswith("head"))
@@ -412,16 +456,8 @@ class Subclass(keras.Model):
         return super().__call__(x.parts if isinstance(x, Record) else x, **options)
 
 
-class CustomStep(Subclass):
-    def train_step(self, data):
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-        with tf.GradientTape() as tape:
-            y_pred = self(x, training=True)
-            loss = self.compute_loss(x, y, y_pred, weights)
-            scaled = self.optimizer.scale_loss(loss)
-        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
-        return self.compute_metrics(x, y, y_pred, weights) | {"loss": ops.mean(loss), "own": 1}
-
+class CustomStep(native.CustomStep, Subclass):
+    @portable
     def test_step(self, data):
         x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
         return {"loss": ops.mean(self.compute_loss(x, y, self(x), weights))}
@@ -437,10 +473,10 @@ class CustomRows(Subclass):
         return super().test_step((data[0].parts, *data[1:]))
 
 
-def model_of(script, adapts=True):
-    """Returns the model, and its layers by name."""
+def model_of(script, adapts=True, method=None):
+    """Returns the model, and its layers by name. `method` names a side of a comparison."""
     keras.config.set_dtype_policy(script.policy)
-    made, parts = layers_of(script), arrays_of(script, seed=1)[0]
+    made, parts = layers_of(script, method), arrays_of(script, seed=1)[0]
     if "normalization" in made and adapts:
         made["normalization"].adapt(parts[0].astype("float32"))
     elif "normalization" in made:
@@ -461,7 +497,7 @@ def model_of(script, adapts=True):
 
 def build(script, model):
     parts = arrays_of(script, seed=1)[0]
-    model(CONTAINERS[script.container]([tf.constant(part[:1]) for part in parts]))
+    model(CONTAINERS[script.container]([tensor(part[:1]) for part in parts]))
 
 
 def optimizer_of(script):

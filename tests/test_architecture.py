@@ -20,7 +20,8 @@ LAYERS = [
     ["data"],
     ["updates"],
     ["mixin_state"],
-    ["backend/tensorflow", "callbacks", "diagnostics"],
+    ["backend/shared"],
+    ["backend/tensorflow", "backend/jax", "backend/torch", "callbacks", "diagnostics"],
     ["checkpoint"],
     ["arguments"],
     ["loop"],
@@ -63,12 +64,15 @@ def modules_importing(package):
     }
 
 
-def test_only_its_backend_and_its_source_import_tensorflow():
+@pytest.mark.parametrize("name", ["tensorflow", "jax", "torch"])
+def test_only_its_backend_and_its_source_import_a_library(name):
     def outside(modules):
-        return {module for module in modules if not module.startswith("backend/tensorflow/")}
+        return {module for module in modules if not module.startswith(f"backend/{name}/")}
 
-    assert outside(modules_importing("tensorflow")) == {"data/tfdata.py"}
-    assert outside(modules_importing("kerasloop/backend/tensorflow")) == {"backend/__init__.py"}
+    assert outside(modules_importing(name)) == (
+        {"data/tfdata.py"} if name == "tensorflow" else set()
+    )
+    assert outside(modules_importing(f"kerasloop/backend/{name}")) == {"backend/__init__.py"}
 
 
 def test_only_the_top_asks_a_model_for_its_state_or_its_private_members():
@@ -103,27 +107,16 @@ def test_the_files_and_names_on_the_page_exist():
     assert words - set(re.findall(r"\w+", source)) - {""} == set()
 
 
-WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None\n"
-
-
 @pytest.mark.slow
-def test_without_tensorflow_the_package_imports_and_leaves_fit_working():
-    pytest.importorskip("jax")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_another_backend_trains_and_saves_without_tensorflow(tmp_path, backend):
+    pytest.importorskip(backend)
     script = """
-import kerasloop, helpers
-model = helpers.two_layers()
-losses = model.fit(*helpers.regression(), epochs=2, verbose=0).history["loss"]
-print(losses[1] < losses[0], isinstance(model, kerasloop.CustomFitModel))
+import sys
+sys.modules["tensorflow"] = None
+import helpers
+model = helpers.two_layers(optimizer={"body": "sgd", "head": "sgd"})
+history = model.fit_custom(*helpers.regression(), epochs=2, checkpoint=".", verbose=0)
+print(history.history["loss"][1] < history.history["loss"][0])
 """
-    assert run_python("-c", WITHOUT_TENSORFLOW + script, KERAS_BACKEND="jax") == "True True\n"
-
-
-@pytest.mark.slow
-def test_without_tensorflow_the_tests_of_the_loop_load():
-    pytest.importorskip("jax")
-    script = WITHOUT_TENSORFLOW + "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    folders = [f"tests/{name}" for name in ("loop", "callbacks", "checkpoint", "diagnostics")]
-    output = run_python(
-        "-c", script, "--collect-only", "-q", *folders, cwd=ROOT, KERAS_BACKEND="jax"
-    )
-    assert "tests/loop/test_resume.py::" in output
+    assert run_python("-c", script, cwd=tmp_path, KERAS_BACKEND=backend) == "True\n"

@@ -10,16 +10,18 @@ import tempfile
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import Calls, Crash, Kill, assert_close, user_warnings, values
+from helpers import BACKEND, Calls, Crash, Kill, assert_close, compiled_for, user_warnings, values
 from hypothesis import given, note, seed
+from native import library
 from scripts import (
     GENERATED,
     SEEDS,
+    SOURCES,
     arguments_of,
     build,
     compile_as,
     drawn,
+    loader,
     loop_of,
     model_of,
     script_from,
@@ -36,6 +38,10 @@ pytestmark = [
 ]
 
 CAUSES = ["kill", "source error", "divergence"]
+# JAX raises nothing, and makes up a number or NaN.
+BAD_INDEX = (IndexError, RuntimeError) if BACKEND == "torch" else ()
+if BACKEND == "tensorflow":
+    BAD_INDEX = library.errors.InvalidArgumentError
 RESUMED_EPOCHS = 3  # So that there may be two passes to skip.
 
 
@@ -69,7 +75,7 @@ class Run:
 
     def __post_init__(self):
         keras.utils.set_random_seed(0)
-        self.model, self.made = model_of(self.script)
+        self.model, self.made = model_of(self.script, method=self.method)
         if self.method == "fit_custom" or self.script.optimizer == "dict":
             kerasloop.mix_in(self.model)
         self.batch_size, self.takes_stops_back = 4, False
@@ -195,7 +201,7 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
                 verbose=0,
             )
             found["histories"].append(history)
-    except tf.errors.InvalidArgumentError:
+    except BAD_INDEX:
         assert script.bad in ("token", "label")
         # What a failed step has already changed is up to the graph's threads.
         ends = watcher.of("train_batch_end") if watcher else []
@@ -207,7 +213,7 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
 
 def on_one_engine(script):
     """`"auto"` may mix engines, which no `fit` does. Only float32 without dropout is near both."""
-    if script.engine != "auto":
+    if script.engine != "auto" or BACKEND != "tensorflow":
         return script
     is_coarse = "16" in script.policy
     script = dataclasses.replace(script, short_last=script.short_last and not is_coarse)
@@ -257,12 +263,15 @@ def compare_with_fit(script, recorder, in_a_hook, between_calls):
     run = Run(script, "fit_custom", {})
     actual = outcome(run, *plan, engine=script.engine, max_block_steps=script.block)
     engine = run.model.history.engine
-    is_checked = script.bad in ("token", "label")  # Under XLA, `fit` would let these through.
-    options = {"run_eagerly": engine == "eager", "jit_compile": engine == "xla" and not is_checked}
+    is_bad_index = script.bad in ("token", "label")
+    if is_bad_index and (BACKEND, engine) == ("tensorflow", "xla"):
+        engine = "graph"  # Under XLA, `fit` would let these through.
+    options = compiled_for(engine)
     expected = outcome(Run(script, "fit", options), *plan)
     if script.source == "grain" and expected.get("calls"):
         expected["calls"] = without_batches_that_never_came(expected["calls"])
-    assert_close(actual, expected, tolerance=1e-4, equal_nan=script.bad in ("nan", "inf"))
+    may_be_nan = script.bad in ("nan", "inf") or (is_bad_index and BACKEND == "jax")
+    assert_close(actual, expected, tolerance=1e-4, equal_nan=may_be_nan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -280,7 +289,7 @@ class Stop:
 
 def resume_from(random):
     script, cause = script_from(random, bad_values=["nan"]), random.choice(CAUSES)
-    sources = [script.source] * 2 + ["dataset", "pydataset", "generator"]
+    sources = [script.source] * 2 + [SOURCES[-1], "pydataset", "generator"]
     source = random.choice(["pydataset", "generator"] if cause == "source error" else sources)
     if script.container == "dataclass":  # Only tf.data gives these.
         source, cause = script.source, cause.replace("source error", "kill")
@@ -326,6 +335,8 @@ def resumable_arguments(script, stop, before_read):
     data = arguments["x"]
     if script.source == "dataset" and stop.shuffle and not script.short_last:
         arguments["x"] = data.shuffle(5, seed=1)
+    elif script.source == "loader":
+        arguments["x"] = loader(data.dataset, shuffle=bool(stop.shuffle) and not script.short_last)
     elif script.source == "generator":
         arguments["x"] = (before_read() or batch for batch in data if np.random.random() < 0.8)
     elif script.source == "pydataset":
@@ -380,7 +391,7 @@ def compare_with_unbroken(script, stop, clock):
         resumed, output, warned = train(checkpoint, adapts=stop.adapts_again)
     assert f"goes on from step {stop.step}." in output
     assert not re.search("not (be )?exact|has changed", warned)
-    starts_afresh = stop.replay == "none" and script.source in ("dataset", "pydataset", "generator")
+    starts_afresh = stop.replay == "none" and script.source not in ("arrays", "frames", "grain")
     assert ("starts afresh" in warned) == starts_afresh
     if starts_afresh:  # Other batches follow, but the epochs before are kept and the rest is run.
         assert ("again, without training" in output, resumed[1].epoch) == (False, unbroken[1].epoch)

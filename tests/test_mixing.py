@@ -2,11 +2,12 @@
 
 import copy
 import pickle
+import sys
 
 import keras
 import pytest
 from fit_cases import Subclassed, X, Y, functional, sequential
-from helpers import assert_close, run_python, two_layers, values
+from helpers import BACKEND, FIT_ENGINE, assert_close, compiled_for, run_python, two_layers, values
 
 import kerasloop
 
@@ -30,17 +31,17 @@ def test_mixed_in_files_load_without_kerasloop(tmp_path):
 
 @pytest.mark.parametrize("several", [False, True])
 def test_pickle_deepcopy_and_export(tmp_path, several):
-    tf = pytest.importorskip("tensorflow")
     optimizer = {"body": "adam", "head": "sgd"} if several else "adam"
-    model = two_layers(optimizer=optimizer, jit_compile=False)
+    model = two_layers(optimizer=optimizer, **compiled_for(FIT_ENGINE))
     model.fit_custom(X, Y, verbose=0)
     for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
         assert isinstance(twin, kerasloop.CustomFitModel)
         assert isinstance(twin, keras.Sequential)
         assert_close(twin, model, tolerance=0)
         assert_close(values(twin.optimizer.variables), values(model.optimizer.variables), 0)
-    assert twin.fit_custom(X, Y, verbose=0).engine == "graph"
+    assert twin.fit_custom(X, Y, verbose=0).engine == FIT_ENGINE
     assert len(keras.models.clone_model(model).weights) == 4
-    model.export(tmp_path / "exported", verbose=False)
-    exported = tf.saved_model.load(str(tmp_path / "exported"))
-    assert_close(exported.serve(X), model(X))
+    if BACKEND == "tensorflow":
+        model.export(tmp_path / "exported", verbose=False)
+        exported = sys.modules["tensorflow"].saved_model.load(str(tmp_path / "exported"))
+        assert_close(exported.serve(X), model(X))

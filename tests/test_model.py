@@ -7,7 +7,7 @@ import weakref
 import keras
 import pytest
 from fit_cases import Subclassed, X, Y, assert_keras_methods_are_unchanged, sequential
-from helpers import assert_close, run_python, two_layers, values
+from helpers import AUTO_ENGINE, assert_close, portable, run_python, two_layers, values, with_logs
 from keras import layers
 
 import kerasloop
@@ -23,7 +23,7 @@ def test_the_signature_starts_like_that_of_fit():
 
 
 def test_public_names():
-    names = "Checkpoint CustomFitModel Update __version__ callbacks mix_in plot_history"
+    names = "Checkpoint CustomFitModel Update __version__ callbacks grad mix_in plot_history"
     assert kerasloop.__all__ == [*names.split(), "replace_fit"]
     assert kerasloop.callbacks.__all__ == ["ForOptimizer", "ResetStates"]
 
@@ -50,7 +50,7 @@ def test_the_mixin_as_a_base_class(tmp_path):
         loaded = keras.models.load_model(tmp_path / "model.keras")
         assert type(loaded) is type(model)
         assert_close(values(loaded.optimizer.variables), values(model.optimizer.variables), 0)
-    assert loaded.fit_custom(X, Y, verbose=0).engine == "xla"
+    assert loaded.fit_custom(X, Y, verbose=0).engine == AUTO_ENGINE
     assert not isinstance(two_layers(mixed=False), kerasloop.CustomFitModel)
 
 
@@ -67,9 +67,10 @@ def test_custom_methods_are_honoured_above_and_below_the_mixin():
             super().compile(keras.optimizers.SGD(rate), "mse")
             self.note = note
 
-        def train_step(self, data):
-            return {**super().train_step(data), "own": 1.0}
+        def train_step(self, *arguments):
+            return with_logs(super().train_step(*arguments), own=1.0)
 
+        @portable
         def test_step(self, data):
             return {"own": 2.0}
 
@@ -93,14 +94,14 @@ def test_a_dropped_model_is_freed():
 
 @pytest.mark.slow
 def test_another_backend_is_refused_in_one_line():
-    pytest.importorskip("jax")
+    pytest.importorskip("jax")  # Keras's NumPy backend needs it.
     script = (
         "import keras, kerasloop\n"
         "try: kerasloop.mix_in(keras.Sequential()).fit_custom()\n"
         "except RuntimeError as error: print(error)"
     )
-    output = run_python("-c", script, KERAS_BACKEND="jax")
-    assert output == "`fit_custom` needs the TensorFlow backend; Keras uses jax.\n"
+    output = run_python("-c", script, KERAS_BACKEND="numpy")
+    assert output == "kerasloop trains on TensorFlow, JAX and PyTorch; Keras uses numpy.\n"
 
 
 @pytest.mark.slow

@@ -10,7 +10,17 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import EAGER, Calls, assert_close, regression, saved_step, two_layers, user_warnings
+from helpers import (
+    AUTO_ENGINE,
+    EAGER,
+    FIT_ENGINE,
+    Calls,
+    assert_close,
+    regression,
+    saved_step,
+    two_layers,
+    user_warnings,
+)
 from keras import layers
 from sklearn.model_selection import cross_val_score
 
@@ -48,11 +58,11 @@ def made(kind, optimizer="sgd"):
 
 def test_fit_becomes_the_loop_and_trains_as_before():
     expected, model = two_layers(mixed=False), two_layers(mixed=False)
-    assert kerasloop.replace_fit(model, engine="graph") is model
+    assert kerasloop.replace_fit(model, engine=FIT_ENGINE) is model
     arguments = X, Y, 4, 2, 0, None, 0.25, None, False
     assert_close(model.fit(*arguments), expected.fit(*arguments))
     assert_close(model, expected)
-    assert model.history.engine == "graph"
+    assert model.history.engine == FIT_ENGINE
     assert "validation_data" in inspect.signature(model.fit).parameters
     assert not hasattr(two_layers().fit(X, Y, verbose=0), "engine")  # Other models keep theirs.
 
@@ -92,7 +102,7 @@ def test_an_overridden_fit_is_warned_of_once_and_honoured_by_replace_fit(kind):
     assert "replace_fit" in warned[0]
     with user_warnings() as warned:
         assert_close(kerasloop.replace_fit(model).fit(X * 255, Y, **IN_ORDER), history)
-    assert (warned, model.history.engine) == ([], "xla")
+    assert (warned, model.history.engine) == ([], AUTO_ENGINE)
     assert_close(model, expected)
 
 

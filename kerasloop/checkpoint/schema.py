@@ -10,7 +10,7 @@ import numpy as np
 
 VERSION = 2
 
-# By "numpy", "python" and, if it is imported, "torch", the states of their global random generators.
+# By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
 Generators = dict[str, Any]
 # By a variable's role and place, such as "seed/0", its value on each local replica.
 Variables = dict[str, list[np.ndarray]]

@@ -34,6 +34,7 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0, name="optimizers")
         self.updates = types.MappingProxyType(_checked(updates))
         self.scales_losses = scales_losses
+        self._model: Any = lambda: None  # Until `attach`.
         for name, update in self.updates.items():
             unwrapped(update.optimizer).name = name  # The built-in callbacks log rates by it.
         self.by_name = types.MappingProxyType(
@@ -43,7 +44,7 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         self.optimizers = collections.UserList(map(unwrapped, self.by_name.values()))
 
     def attach(self, model: keras.Model) -> None:
-        self._model: Any = weakref.ref(model)
+        self._model = weakref.ref(model)
 
     def _scaled(self, optimizer: keras.Optimizer) -> keras.Optimizer:
         if self.scales_losses and unwrapped(optimizer) is optimizer:
@@ -72,7 +73,7 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         """Each member is built at its first step, unless a custom step needs its state first."""
         self.built = True
         model = self._model()
-        if is_overridden(model, "train_step") and backend().IS_STATELESS:
+        if model is not None and is_overridden(model, "train_step") and backend().IS_STATELESS:
             with contextlib.suppress(ValueError):  # Such a step may share out variables otherwise.
                 for name, owned in owned_variables(model, self.updates).items():
                     if owned and not self.by_name[name].built:

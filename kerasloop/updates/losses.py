@@ -41,7 +41,7 @@ class Evaluation(NamedTuple):
     """The result of a loss on one replica's rows."""
 
     objectives: dict[str, Any]  # By update. Their sum over the replicas is the batch's loss.
-    # What `record` needs of the loss's tensors. On JAX a closure cannot take them out of a gradient.
+    # What `record` needs of the loss's tensors. On JAX no closure can carry them out.
     outputs: Any
     record: Callable[[Any], dict[str, Any]]  # Updates the metrics, and returns any logs it has.
 

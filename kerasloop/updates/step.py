@@ -51,6 +51,7 @@ class UpdateStep:
 
     def build(self, data: Any) -> list[SharedLoss]:
         """Plans again after a layer is frozen, as Keras's own step looks at each trace."""
+        data = _without_trailing_none(data)
         if self._plan is None or self._planned_for != self._trainable_ids():
             if self._plan is None and not self._is_built():
                 self._build_layers(data)

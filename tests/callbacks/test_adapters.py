@@ -15,11 +15,13 @@ import numpy as np
 import optuna
 import pytest
 from helpers import (
-    COMPILED,
+    BLOCKWISE,
     EAGER,
+    FIT_ENGINE,
     Calls,
     Tape,
     assert_close,
+    compiled_for,
     constant_model,
     counting,
     in_new_process,
@@ -76,7 +78,9 @@ def test_no_builtin_callback_is_left_untested():
 def test_epoch_callbacks_do_what_they_do_in_fit(tmp_path):
     results = []
     for method in ("fit", "fit_custom"):
-        model = two_layers(optimizer=keras.optimizers.SGD(0.05, use_ema=True), jit_compile=False)
+        model = two_layers(
+            optimizer=keras.optimizers.SGD(0.05, use_ema=True), **compiled_for(FIT_ENGINE)
+        )
         history = builtin.History()
         callbacks = [
             builtin.SwapEMAWeights(swap_on_epoch=True),
@@ -140,7 +144,7 @@ def test_a_step_interval_saves_at_the_same_steps_as_fit(tmp_path, stride):
     assert saved["fit_custom"] == saved["fit"] != {}
 
 
-@pytest.mark.parametrize("engine", COMPILED)
+@pytest.mark.parametrize("engine", BLOCKWISE)
 def test_terminate_on_nan_stops_at_the_same_step_as_fit(engine, capsys):
     x, y = regression(400)
     y[301] = np.nan
@@ -156,7 +160,11 @@ def test_the_automatic_mode_knows_sets_outputs_and_updates():
     inputs = keras.Input((3,))
     outputs = [layers.Dense(1, "sigmoid", name=name)(inputs) for name in "pq"]
     model = kerasloop.mix_in(keras.Model(inputs, outputs))
-    model.compile("sgd", ["bce", "bce"], metrics=[[keras.metrics.AUC(name="auc")], ["mae"]])
+    model.compile(
+        keras.optimizers.SGD(0.2),
+        ["bce", "bce"],
+        metrics=[[keras.metrics.AUC(name="auc")], ["mae"]],
+    )
     data = X, [Y > 0, Y > 0]
     wanted = {"val_hard_p_auc": max, "val_hard_q_mae": min, "val_hard_loss": min, "q_loss": min}
     stoppers = [builtin.EarlyStopping(key, patience=9) for key in wanted]
@@ -185,7 +193,9 @@ def test_a_missing_monitor_hides_no_warning_of_a_custom_hook():
 
     with pytest.warns(UserWarning) as caught:
         constant_model().fit_custom(*targets(1), callbacks=[Complaining("typo")], **EAGER)
-    assert [str(one.message) for one in caught][1:] == ["The data is not available."]
+    assert [str(one.message) for one in caught if one.category is UserWarning][1:] == [
+        "The data is not available."
+    ]
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -1,9 +1,9 @@
 """Which steps a callback's batch hooks see, and where they cut a block."""
 
 import threading
+from importlib.util import find_spec
 
 import numpy as np
-import pytest
 from helpers import (
     SlowTape,
     Tape,
@@ -51,12 +51,11 @@ class Late(builtin.Callback):
 
 
 def test_async_safe_hooks_get_every_step_and_idle_builtin_hooks_cut_no_block(tmp_path):
-    pytest.importorskip("tensorflow")
     late = Late()
     callbacks = [
         builtin.ModelCheckpoint(tmp_path / "model.weights.h5", save_weights_only=True),
         builtin.BackupAndRestore(tmp_path / "backup"),
-        builtin.TensorBoard(tmp_path, write_graph=False),
+        *([builtin.TensorBoard(tmp_path, write_graph=False)] if find_spec("tensorflow") else []),
         builtin.TerminateOnNaN(),
         builtin.EarlyStopping("loss"),
         kerasloop.callbacks.ForOptimizer("default", builtin.ReduceLROnPlateau("loss")),

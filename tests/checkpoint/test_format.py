@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import runs
 from helpers import (
+    BACKEND,
     EAGER,
     ROOT,
     Calls,
@@ -20,6 +21,7 @@ from helpers import (
     assert_close,
     counting,
     needs_keras,
+    only_on,
     saves,
     user_warnings,
 )
@@ -197,11 +199,13 @@ def test_the_checkpoint_of_another_backend_is_refused_by_name(tmp_path):
     Tape().fit_custom(counting(1), checkpoint=tmp_path, **EAGER)
     store = Store(tmp_path, keep=1)
     saved = store.newest()
-    store.write(saved.state | {"backend": "jax"}, saved.weights)
-    with pytest.raises(ValueError, match="backend: that was jax and is now tensorflow"):
+    other = "torch" if BACKEND == "jax" else "jax"
+    store.write(saved.state | {"backend": other}, saved.weights)
+    with pytest.raises(ValueError, match=f"backend: that was {other} and is now {BACKEND}"):
         Tape().fit_custom(counting(1), checkpoint=tmp_path, **EAGER)
 
 
+@only_on("tensorflow")
 @needs_keras("3.15")  # To read the best model, which a later Keras saved.
 @pytest.mark.parametrize(("version", "was_killed_after_a_row"), [(1, False), (1, True), (2, False)])
 def test_the_checkpoint_of_each_format_resumes(tmp_path, version, was_killed_after_a_row):
@@ -219,6 +223,7 @@ def test_the_checkpoint_of_each_format_resumes(tmp_path, version, was_killed_aft
     assert_close(result, expected, tolerance=1e-4)  # Another processor rounds differently.
 
 
+@only_on("tensorflow")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", runs.STORED_SOURCES)
 def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):

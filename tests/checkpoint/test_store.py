@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    FIT_ENGINES,
     Tape,
     after_step,
     assert_close,
@@ -236,7 +237,7 @@ def frozen():
     return model
 
 
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 @pytest.mark.parametrize(
     ("make", "changes", "name"),
     [

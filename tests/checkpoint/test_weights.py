@@ -3,7 +3,7 @@
 import keras
 import pytest
 import runs
-from helpers import EAGER, regression
+from helpers import EAGER, FIT_ENGINE, FIT_ENGINES, regression
 
 from kerasloop import mix_in
 
@@ -54,7 +54,9 @@ class Hidden(keras.layers.Layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "was_traced"), [("eager", 0), ("graph", 0), ("graph", 1)])
+@pytest.mark.parametrize(
+    ("engine", "was_traced"), [*((one, 0) for one in FIT_ENGINES), (FIT_ENGINE, 1)]
+)
 def test_layers_that_keras_does_not_save_come_back_with_what_they_derive(
     tmp_path, engine, was_traced
 ):

@@ -19,6 +19,7 @@ from helpers import (
     counting,
     epoch_lengths,
     numbered,
+    only_on,
     targets,
     user_warnings,
 )
@@ -233,17 +234,18 @@ def test_blocks_of_one_step_let_a_source_depend_on_the_model_and_on_batch_hooks(
     assert tape.trained() == [101 * step + 1 for step in range(9)]
 
 
+@only_on("tensorflow")  # The others queue their steps on the device, from that thread.
 def test_the_source_is_read_on_the_calling_thread_while_steps_run():
     reading, threads, overlapped = threading.Event(), set(), []
 
     class Waiting(Tape):
-        def train_step(self, data):
+        def step(self, data):
             def wait():
                 reading.clear()
                 overlapped.append(reading.wait(0.5))
 
             call_in_step(wait)
-            return super().train_step(data)
+            return super().step(data)
 
     def slow():
         for index in range(6):
@@ -273,9 +275,9 @@ def test_each_pass_has_a_new_order_that_the_seed_fixes(tape, source):
 
 def test_shuffle_batch_keeps_rows_in_their_batch_and_gives_the_batches_a_new_order():
     class Spans(Tape):
-        def train_step(self, data):
+        def step(self, data):
             is_one_chunk = keras.ops.all(data[0] // 10 == data // 10)
-            return super().train_step(keras.ops.where(is_one_chunk, data, -1.0))
+            return super().step(keras.ops.where(is_one_chunk, data, -1.0))
 
     tape = Spans()
     tape.fit_custom(np.arange(83.0)[:, None], batch_size=10, shuffle="batch", epochs=3, verbose=0)

@@ -10,20 +10,34 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
-from helpers import EAGER, Tape, assert_close, regression, run_python, two_layers, user_warnings
+from helpers import (
+    BACKEND,
+    EAGER,
+    Tape,
+    assert_close,
+    only_on,
+    regression,
+    run_python,
+    two_layers,
+    user_warnings,
+)
 
 import kerasloop
 
 X, Y = regression(24)
-IDS = np.array([[20_000_001, 2**53 + 1], [20_000_003, 7]])
+LARGEST = 2**31 - 1 if BACKEND == "jax" else 2**53 + 1
+IDS = np.array([[20_000_001, LARGEST], [20_000_003, 7]])
+
+
+def as_numpy(leaf):
+    return leaf if isinstance(leaf, np.ndarray) else keras.ops.convert_to_numpy(leaf)
 
 
 class Keeping(Tape):
     """Keeps each batch as the eager engine hands it over."""
 
-    def train_step(self, data):
-        vars(self).setdefault("batches", []).append(data)
+    def step(self, data):
+        vars(self).setdefault("batches", []).append(keras.tree.map_structure(as_numpy, data))
         return {"loss": 0.0}
 
 
@@ -50,7 +64,7 @@ def test_ids_keep_their_digits(name):
     ids = HOLDING_IDS[name]()
     with user_warnings() as warned:
         found = [batches_from(data, *y)[0][0] for data, *y in [(ids, IDS), (iter([(ids,)]),)]]
-    assert [batch.numpy()[:, :2].tolist() for batch in found] == [IDS.tolist()] * 2
+    assert [batch[:, :2].tolist() for batch in found] == [IDS.tolist()] * 2
     assert warned == []
 
 
@@ -61,13 +75,14 @@ def test_ids_that_must_become_floats_are_warned_of():
     with pytest.warns(UserWarning, match="integers in one array lose digits"):
         batches_from(np.array([[0.5, 20_000_001]], object))
     with pytest.warns(UserWarning, match="float64 values of the training data lose digits"):
-        assert batches_from(iter([IDS.astype(float)]))[0].dtype == tf.float32
+        assert batches_from(iter([IDS.astype(float)]))[0].dtype == "float32"
     with user_warnings() as warned:
         batches_from(frame[["price", "count"]])
         batches_from(iter([X.astype(float)]))
     assert warned == []
 
 
+@only_on("tensorflow")
 def test_a_streams_float64_reaches_kerass_custom_step_as_it_is():
     lookup = keras.layers.IntegerLookup(vocabulary=[20_000_001], output_mode="count")
     model = kerasloop.mix_in(keras.Sequential([keras.Input((1,), dtype="int64"), lookup]))
@@ -80,7 +95,7 @@ def test_a_streams_float64_reaches_kerass_custom_step_as_it_is():
 def test_a_metric_of_the_users_own_gets_floatx():
     class Gap(keras.metrics.Mean):
         def update_state(self, y, y_pred, sample_weight=None):
-            super().update_state(tf.abs(y - y_pred))
+            super().update_state(abs(y - y_pred))
 
     model = two_layers(metrics=[Gap(name="gap"), "mae"])
     logs = model.fit_custom(iter([(X, Y.astype(float))]), **EAGER).history
@@ -152,7 +167,7 @@ def test_an_hdf5_dataset_is_read_by_batch_in_the_order_of_an_array(tmp_path, shu
         stored = Watched(file.create_dataset("x", data=rows, chunks=(32, 2)).id)
         texts = file.create_dataset("names", data=names, dtype=h5py.string_dtype())
         cases = [(3, stored, rows), (40, file["x"], rows), (2, texts, names)]
-        for steps, held, plain in cases:
+        for steps, held, plain in cases[: 2 if BACKEND == "jax" else 3]:  # It has no strings.
             found = []
             for data in (held, plain):
                 keras.utils.set_random_seed(0)
@@ -175,12 +190,12 @@ def test_columns_of_a_hugging_face_dataset(form):
 
 
 def test_objects_behind_an_index_get_the_dtype_that_all_need():
-    assert batches_from(pd.Index([1, 2.5], dtype=object))[0].numpy().tolist() == [1, 2.5]
+    assert batches_from(pd.Index([1, 2.5], dtype=object))[0].tolist() == [1, 2.5]
 
 
 def test_any_sequence_of_numbers_is_an_array():
     x, y = batches_from(range(3), array.array("d", [4, 5, 6]))[0]
-    assert (x.numpy().tolist(), y.numpy().tolist()) == ([0, 1, 2], [4, 5, 6])
+    assert (x.tolist(), y.tolist()) == ([0, 1, 2], [4, 5, 6])
 
 
 @pytest.mark.slow
@@ -237,4 +252,4 @@ def test_a_pydataset_of_bare_arrays_gives_a_step_what_fit_does():
     model = Keeping(run_eagerly=True)
     model.fit(Bare(), verbose=0)
     assert_close(batches_from(Bare()), model.batches)
-    assert type(model.batches[0]) is tuple
+    assert isinstance(model.batches[0], tuple | list)

@@ -9,8 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import tensorflow as tf
-from helpers import Tape, assert_close, batches_of, needs_keras, two_layers, values
+from helpers import (
+    FIT_ENGINE,
+    Tape,
+    assert_close,
+    batches_of,
+    compiled_for,
+    needs_keras,
+    only_on,
+    two_layers,
+    values,
+)
 from keras import layers
 
 import kerasloop
@@ -32,6 +41,10 @@ def read_only(array):
     array = array.copy()
     array.flags.writeable = False
     return array
+
+
+def tf():
+    return pytest.importorskip("tensorflow")
 
 
 def torch_loader():
@@ -65,17 +78,20 @@ HELD = {
     "strided": lambda: (np.asfortranarray(X), np.repeat(Y, 2, axis=0)[::2]),
     "flat labels": lambda: (X, Y[:, 0]),
     "lists": lambda: (X.tolist(), Y.tolist()),
-    "tensors": lambda: (tf.constant(X), tf.constant(Y, "float64")),
+    "tensors": lambda: (tf().constant(X), tf().constant(Y, "float64")),
+    "keras tensors": lambda: (keras.ops.array(X), keras.ops.array(Y, "bfloat16")),
     "pandas": lambda: (FRAME.set_axis(range(46, 0, -1)), pd.Series(Y[:, 0])),
     "nullable pandas": lambda: (FRAME.convert_dtypes(), pd.Series(Y[:, 0]).astype("Int64")),
     "scipy": lambda: (scipy.sparse.csr_matrix(X), Y),
     "scipy array": lambda: (scipy.sparse.csc_array(X.astype("float64")), Y),
 }
 WHOLE = {
-    "sparse tensor": lambda: (tf.sparse.from_dense(X), Y),
+    "sparse tensor": lambda: (tf().sparse.from_dense(X), Y),
     "scipy coo": lambda: (scipy.sparse.coo_matrix(X), Y),
-    "tf.data": lambda: (tf.data.Dataset.from_tensor_slices((X, Y)).batch(4),),
-    "tf.data float64": lambda: (tf.data.Dataset.from_tensor_slices((X.astype(float), Y)).batch(4),),
+    "tf.data": lambda: (tf().data.Dataset.from_tensor_slices((X, Y)).batch(4),),
+    "tf.data float64": lambda: (
+        tf().data.Dataset.from_tensor_slices((X.astype(float), Y)).batch(4),
+    ),
     "pydataset": lambda: (Sliced(),),
     "pydataset threads": lambda: (Sliced(workers=3),),
     "pydataset processes": lambda: (Sliced(workers=2, use_multiprocessing=True),),
@@ -91,7 +107,7 @@ WHOLE = {
 @pytest.fixture(scope="module")
 def check():
     options = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
-    plain, model = two_layers(mixed=False), two_layers(jit_compile=False)
+    plain, model = two_layers(mixed=False), two_layers(**compiled_for(FIT_ENGINE))
     start = model.get_weights()
     expected = plain.fit(X, Y, validation_data=(X, Y), **options)
 
@@ -119,20 +135,21 @@ def test_so_do_the_same_things_in_batches(check, name):
     check(lambda: (lambda: [(x[i : i + 4], y[i : i + 4]) for i in range(0, 46, 4)],))
 
 
+@only_on("tensorflow")
 def test_shuffled_rows_stay_together():
     rows = np.arange(50, dtype="float32")[:, None]
 
     class Comparing(Tape):
-        def train_step(self, data):
+        def step(self, data):
             x, y = data
-            parts = [tf.sparse.to_dense(x["sparse"]), x["ragged"].to_tensor(), x["strided"], y]
-            return super().train_step(sum(tf.reduce_sum(abs(p - x["plain"])) for p in parts))
+            parts = [tf().sparse.to_dense(x["sparse"]), x["ragged"].to_tensor(), x["strided"], y]
+            return super().step(sum(tf().reduce_sum(abs(p - x["plain"])) for p in parts))
 
     model = Comparing()
     x = {
         "plain": rows,
         "sparse": scipy.sparse.csr_matrix(rows),
-        "ragged": tf.RaggedTensor.from_tensor(rows),
+        "ragged": tf().RaggedTensor.from_tensor(rows),
         "strided": np.repeat(rows, 2, axis=1)[:, :1],
     }
     model.fit_custom(x, pd.Series(rows[:, 0]), batch_size=8, epochs=2, verbose=0)
@@ -152,6 +169,7 @@ def beside_fit(make_model, x, y, streams=()):
         assert_close(run("fit_custom", *data), expected)
 
 
+@only_on("tensorflow")
 def test_ragged_inputs():
     class Summing(keras.Model):
         def __init__(self):
@@ -159,15 +177,16 @@ def test_ragged_inputs():
             self.dense = layers.Dense(1)
 
         def call(self, x):
-            return self.dense(tf.reshape(tf.reduce_sum(x, axis=1), (-1, 1)))
+            return self.dense(tf().reshape(tf().reduce_sum(x, axis=1), (-1, 1)))
 
-    x = tf.ragged.constant([[1.0, 2.0], [3.0], [], [0.5, 0.5, 1.0], [2.0]])
-    pipeline = tf.data.Dataset.from_tensor_slices((x, Y[:5])).ragged_batch(2)
+    x = tf().ragged.constant([[1.0, 2.0], [3.0], [], [0.5, 0.5, 1.0], [2.0]])
+    pipeline = tf().data.Dataset.from_tensor_slices((x, Y[:5])).ragged_batch(2)
     beside_fit(
         Summing, x, Y[:5], [pipeline, lambda: ((x[i : i + 2], Y[:5][i : i + 2]) for i in (0, 2, 4))]
     )
 
 
+@only_on("tensorflow")
 def test_string_inputs():
     def make():
         vectorizer = layers.TextVectorization(vocabulary=["où", "b"], output_mode="count")
@@ -176,8 +195,8 @@ def test_string_inputs():
     texts = ["où b", "b", "où où c", "c", "b b"]
     forms = [np.array(texts), texts]
     streams = [lambda x=x: batches_of(x, Y[:5], 2) for x in forms]
-    pipeline = tf.data.Dataset.from_tensor_slices((texts, Y[:5])).batch(2)
-    beside_fit(make, tf.constant(texts), Y[:5], [*streams, pipeline])
+    pipeline = tf().data.Dataset.from_tensor_slices((texts, Y[:5])).batch(2)
+    beside_fit(make, tf().constant(texts), Y[:5], [*streams, pipeline])
 
 
 @needs_keras("3.12")  # For `fit` to take it.
@@ -195,11 +214,12 @@ def test_dicts_and_an_optional_input_that_is_none():
     beside_fit(make, {"x": X[:6], "extra": None}, Y[:6], [lambda: batches])
 
 
+@only_on("tensorflow")  # On the others Keras computes in 32 bits, unless it is told otherwise.
 def test_a_float64_model_keeps_the_precision_of_a_stream():
     dense = layers.Dense(1, use_bias=False, kernel_initializer="ones", dtype="float64")
     model = kerasloop.mix_in(keras.Sequential([keras.Input((1,), dtype="float64"), dense]))
     model.compile(keras.optimizers.SGD(0.0), keras.losses.MeanAbsoluteError(dtype="float64"))
-    model.compute_loss = lambda x, y, y_pred, *_, **__: tf.reduce_mean(y_pred - y) * 2.0**40
+    model.compute_loss = lambda x, y, y_pred, *_, **__: tf().reduce_mean(y_pred - y) * 2.0**40
     batch = np.array([[1 + 2.0**-40]]), np.array([[1.0]])
     assert model.fit_custom(iter([batch]), verbose=0, engine="eager").history["loss"] == [1]
 

@@ -6,19 +6,20 @@ import dataclasses
 import attrs
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import Tape
+from helpers import BACKEND, BLOCKWISE, FIT_ENGINE, Tape
+from native import library
 
 
 class Columns(Tape):
     """Records the first of its inputs, in the order in which it gets them."""
 
-    def train_step(self, data):
-        return super().train_step(next(iter(data[0].values())))
+    def step(self, data):
+        return super().step(next(iter(data[0].values())))
 
 
-@pytest.mark.parametrize("engine", ["graph", "xla"])
+@pytest.mark.parametrize("engine", BLOCKWISE)
 def test_the_columns_of_a_csv_dataset_stay_in_place(tmp_path, engine):
+    tf = pytest.importorskip("tensorflow")
     (tmp_path / "rows.csv").write_text("width,age,label\n" + "1,100,0\n" * 200)
     model = Columns()
     for names in (["width", "age", "label"], ["age", "width", "label"]):
@@ -33,9 +34,9 @@ def test_the_columns_of_a_csv_dataset_stay_in_place(tmp_path, engine):
 def test_a_step_sees_a_dict_in_the_order_in_which_it_was_written(kind):
     batch = kind(width=np.ones((2, 1)), age=np.full((2, 1), 100)), np.zeros(2)
     model = Columns()
-    model.fit_custom(*batch, engine="graph", verbose=0)
+    model.fit_custom(*batch, engine=FIT_ENGINE, verbose=0)
     model.compile()
-    model.fit_custom(iter([batch]), engine="graph", verbose=0)
+    model.fit_custom(iter([batch]), engine=FIT_ENGINE, verbose=0)
     assert model.trained() == [1, 1]
 
 
@@ -63,23 +64,29 @@ class Attributes:
     age: object
 
 
-class Extension(tf.experimental.BatchableExtensionType):
-    width: tf.Tensor
-    age: tf.Tensor
+RECORDS = [Plain, Flattened, Attributes]
+if BACKEND == "tensorflow":
+
+    class Extension(library.experimental.BatchableExtensionType):
+        width: library.Tensor
+        age: library.Tensor
+
+    RECORDS.append(Extension)
 
 
-@pytest.mark.parametrize("kind", [Plain, Flattened, Attributes, Extension])
+@pytest.mark.parametrize("kind", RECORDS)
 def test_a_batch_may_be_a_record(kind):
     class Reading(Tape):
-        def train_step(self, data):
+        def step(self, data):
             assert type(data) is kind
-            return super().train_step(data.width * 100 + data.age)
+            return super().step(data.width * 100 + data.age)
 
     width, age = np.arange(45.0), np.full(45, 7.0)
     sources = [(kind(width[at : at + 2], age[at : at + 2]) for at in range(0, 45, 2))]
-    if kind is not Plain:  # tf.data takes no other dataclass than one that can flatten itself.
-        sources.append(tf.data.Dataset.from_tensor_slices(kind(width, age)).batch(2))
+    # tf.data takes no other dataclass than one that can flatten itself.
+    if kind is not Plain and BACKEND == "tensorflow":
+        sources.append(library.data.Dataset.from_tensor_slices(kind(width, age)).batch(2))
     for source in sources:
         model = Reading()
-        model.fit_custom(source, engine="graph", verbose=0)
+        model.fit_custom(source, engine=FIT_ENGINE, verbose=0)
         assert model.trained() == [100 * at + 7 for at in range(0, 45, 2)]

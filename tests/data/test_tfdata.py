@@ -5,9 +5,10 @@ import time
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import EAGER, Tape, constant_model, targets, user_warnings
+from helpers import AUTO_ENGINE, EAGER, Tape, constant_model, targets, user_warnings
 from rereading import ROWS, Augmenting, Reads, train
+
+tf = pytest.importorskip("tensorflow")
 
 
 def dataset(length):
@@ -32,7 +33,7 @@ def test_the_iterator_of_a_dataset_is_one_pass():
     assert model.trained() == [0, 1, 2]
 
 
-@pytest.mark.parametrize("engine", ["auto", "xla"])
+@pytest.mark.parametrize("engine", sorted({"auto", AUTO_ENGINE}))
 def test_shapes_may_change_at_any_batch(engine):
     lengths = [4] * 20 + [7, 4, 2] + [7] * 20
     batches = [np.full((2, length), index, "float32") for index, length in enumerate(lengths)]

@@ -7,7 +7,7 @@ import traceback
 import keras
 import numpy as np
 import pytest
-from helpers import EAGER, ENGINES, counting, regression, two_layers
+from helpers import EAGER, ENGINES, FIT_ENGINE, counting, only_on, regression, two_layers
 
 import kerasloop
 
@@ -47,9 +47,10 @@ def test_a_wrong_shape_after_a_right_one_is_told_as_clearly():
     assert "Graph execution" not in "".join(traceback.format_exception(error))
 
 
+@only_on("tensorflow")
 def test_a_failed_operation_lists_no_frame_of_the_loop():
     model = two_layers(loss="sparse_categorical_crossentropy")
-    error = failure(model.fit_custom, X, np.full(len(X), 7), engine="graph", verbose=0)
+    error = failure(model.fit_custom, X, np.full(len(X), 7), engine=FIT_ENGINE, verbose=0)
     assert ("label value of 7" in str(error), __file__ in str(error)) == (True, True)
     assert PACKAGE + "/" not in str(error)
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    BACKEND,
     EAGER,
     Calls,
     SlowTape,
@@ -19,6 +20,7 @@ from helpers import (
     targets,
     user_warnings,
 )
+from native import library
 
 from kerasloop.loop.block_length import steps_per_loop
 
@@ -103,10 +105,9 @@ def test_a_stop_from_an_async_safe_hook_is_on_time_or_warned_of(block):
 DRAWS = {
     "numpy": lambda: np.random.randint(1000),
     "python": lambda: random.randrange(1000),
-    "tensorflow": lambda: int(
-        pytest.importorskip("tensorflow").random.uniform((), 0, 1000, "int32")
-    ),
 }
+if BACKEND == "tensorflow":
+    DRAWS["tensorflow"] = lambda: int(library.random.uniform((), 0, 1000, "int32"))
 
 
 @pytest.mark.slow
@@ -129,9 +130,9 @@ def test_a_source_and_a_hook_take_turns_at_a_global_generator(module, hook, asyn
 
 def test_so_do_a_source_and_an_eager_step():
     class Drawing(Tape):
-        def train_step(self, data):
+        def step(self, data):
             np.random.randint(1000)
-            return super().train_step(data)
+            return super().step(data)
 
     model = Drawing()
     np.random.seed(0)

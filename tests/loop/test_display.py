@@ -120,7 +120,7 @@ def test_tqdms_variable_turns_off_the_bar_and_leaves_the_lines():
 
 def test_logs_of_several_numbers_are_shown(capsys):
     class Logging(Tape):
-        def train_step(self, data):
+        def step(self, data):
             many = np.arange(12.0).reshape(3, 4)
             return {"f1": np.array([0.5, 0.25]), "many": many, "word": "text"}
 

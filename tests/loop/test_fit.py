@@ -15,15 +15,26 @@ from fit_cases import (
     of_class,
     sequential,
 )
-from helpers import COMPILED, assert_close, regression, two_layers, values
+from helpers import (
+    AUTO_ENGINE,
+    BACKEND,
+    BLOCKWISE,
+    FIT_ENGINE,
+    FIT_ENGINES,
+    assert_close,
+    compiled_for,
+    regression,
+    two_layers,
+    values,
+)
 from keras import layers
 
 import kerasloop
 
-SLOW_CASES = [(sequential, engine) for engine in COMPILED]
-SLOW_CASES += [(make, "graph") for make in (masked, multi_output, of_class(Subclassed))]
-SLOW_CASES += [(of_class(CustomLossAndMetrics), "graph")]
-CASES = [(functional, "eager"), (functional, "xla")]
+SLOW_CASES = [(sequential, engine) for engine in BLOCKWISE]
+SLOW_CASES += [(make, FIT_ENGINE) for make in (masked, multi_output, of_class(Subclassed))]
+SLOW_CASES += [(of_class(CustomLossAndMetrics), FIT_ENGINE)]
+CASES = [(functional, engine) for engine in sorted({"eager", AUTO_ENGINE})]
 CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES]
 
 
@@ -33,7 +44,7 @@ def test_renaming_fit_changes_nothing(make, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", COMPILED)
+@pytest.mark.parametrize("engine", BLOCKWISE)
 def test_block_length_changes_no_number(engine):
     model, options, _ = sequential()
     kerasloop.mix_in(model).compile("adam", **options)
@@ -53,18 +64,19 @@ def test_block_length_changes_no_number(engine):
 
 def test_validation_split_and_derived_batch_size():
     options = {"validation_split": 0.25, "steps_per_epoch": 4, "shuffle": False, "verbose": 0}
-    plain, model = two_layers(mixed=False), two_layers(jit_compile=False)
+    plain, model = two_layers(mixed=False), two_layers(**compiled_for(FIT_ENGINE))
     assert_close(model.fit_custom(X, Y, **options), plain.fit(X, Y, **options))
     assert_close(model, plain)
 
 
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 def test_an_unbuilt_model_is_built_as_fit_builds_it(engine):
     class Assigning(layers.Layer):
         def build(self, shape):
             self.gain = self.add_weight((), "zeros")
             self.gain.assign(2.0)
-            self.shift = keras.Variable(np.ones(1, "float32"))
+            is_stateless = BACKEND != "tensorflow"  # There a variable needs an initializer.
+            self.shift = keras.Variable("ones" if is_stateless else np.ones(1), (1,), "float32")
 
         def call(self, x):
             return self.gain * x[..., None] + self.shift
@@ -75,7 +87,7 @@ def test_an_unbuilt_model_is_built_as_fit_builds_it(engine):
         model = kerasloop.mix_in(
             keras.Sequential([Assigning(), layers.SimpleRNN(1, stateful=True)])
         )
-        model.compile("sgd", "mse", run_eagerly=engine == "eager", jit_compile=False)
+        model.compile("sgd", "mse", **compiled_for(engine))
         history = getattr(model, method)(X, Y, batch_size=11, shuffle=False, verbose=0)
         results.append([model, history])
     assert_close(*results)

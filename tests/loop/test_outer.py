@@ -3,7 +3,16 @@
 import datetime
 
 import pytest
-from helpers import Tape, after_step, assert_close, counting, regression, two_layers
+from helpers import (
+    FIT_ENGINE,
+    Tape,
+    after_step,
+    assert_close,
+    compiled_for,
+    counting,
+    regression,
+    two_layers,
+)
 
 X, Y = regression()
 
@@ -26,7 +35,7 @@ def test_a_step_count_of_minus_one_goes_on_until_the_data_ends_as_in_fit():
     tf = pytest.importorskip("tensorflow")
     rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
     options = {"steps_per_epoch": -1, "validation_data": rows, "validation_steps": -1, "epochs": 2}
-    plain, model = two_layers(mixed=False), two_layers(jit_compile=False)
+    plain, model = two_layers(mixed=False), two_layers(**compiled_for(FIT_ENGINE))
     expected = plain.fit(rows, shuffle=False, verbose=0, **options)
     history = model.fit_custom(rows, verbose=0, **options)
     assert_close([model, history, history.params], [plain, expected, expected.params])

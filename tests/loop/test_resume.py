@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import keras
 import numpy as np
 import pytest
 import runs
 from helpers import (
-    COMPILED,
+    BACKEND,
+    BLOCKWISE,
     EAGER,
     Calls,
     Crash,
@@ -20,6 +22,7 @@ from helpers import (
     constant_model,
     counting,
     numbered,
+    only_on,
     raising,
     regression,
     run_python,
@@ -79,18 +82,31 @@ def test_a_finished_run_trains_nothing_and_gives_the_same(unbroken, tmp_path):
     assert [name for name, _, _ in calls.calls] == ["train_begin", "train_end"]
 
 
+def for_this_backend(labels):
+    """Puts the backend's own engine in the place of TensorFlow's, which has the most."""
+    if BACKEND == "tensorflow":
+        names = labels.split()
+    else:
+        names = [f"{label.split('.')[0]}.auto" for label in labels.split() if "gan" not in label]
+    needs = {"pipeline": "tensorflow", "loader": "torch"}
+    return [name for name in dict.fromkeys(names) if find_spec(needs.get(name.split(".")[0], "os"))]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "labels"),
     [
-        (5, "arrays.xla pipeline.graph global-generator.graph stateful.graph grain.xla"),
+        (
+            5,
+            "arrays.xla pipeline.graph global-generator.graph stateful.graph grain.xla updates.xla",
+        ),
         (11, "arrays.graph pipeline.xla generator.xla pydataset.graph grain.graph varying.auto"),
-        (8, "generator.graph pydataset.xla stateful.xla gan.xla"),
-        (19, "global-generator.xla recurrent.xla recurrent.graph gan.graph"),
+        (8, "generator.graph pydataset.xla stateful.xla gan.xla loader.xla"),
+        (19, "global-generator.xla recurrent.xla recurrent.graph gan.graph loader.graph"),
     ],
 )
 def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
-    labels, expected = labels.split(), {}
+    labels, expected = for_this_backend(labels), {}
     for label in labels:
         # The unbroken run leaves what a crash at `stop` would, which saves tracing it all again.
         def copy(label=label):
@@ -107,7 +123,7 @@ def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
 
 @pytest.mark.slow
 def test_a_run_that_is_stopped_several_times(tmp_path):
-    labels = ["arrays.xla", "global-generator.graph"]
+    labels = for_this_backend("arrays.xla global-generator.graph loader.xla")
     for label in labels:
         with pytest.raises(KeyboardInterrupt):
             runs.run(*label.split("."), tmp_path / label, [Interrupter(5)])
@@ -136,7 +152,7 @@ def test_a_crash_goes_back_to_the_last_interval(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", COMPILED)
+@pytest.mark.parametrize("engine", BLOCKWISE)
 def test_a_save_cuts_a_long_block_and_a_resume_goes_on_from_there(tmp_path, engine):
     class BlockEnds(keras.callbacks.Callback):
         async_safe = True
@@ -325,7 +341,7 @@ def test_a_source_with_state_is_saved_at_the_last_trained_batch_and_not_replayed
     assert (second.position, second.drawn) == (30, 11)  # One batch shows the step its shapes.
 
 
-def test_other_batches_or_another_engine_get_one_warning(tmp_path):
+def test_other_batches_get_one_warning(tmp_path):
     options = {"steps_per_epoch": 2, "verbose": 0}
     with user_warnings() as warned:
         for epochs in (1, 2):
@@ -333,6 +349,11 @@ def test_other_batches_or_another_engine_get_one_warning(tmp_path):
             Tape().fit_custom(unseeded, epochs=epochs, checkpoint=tmp_path / "b", **options)
     assert len(warned) == 1
     assert "the training data did not give the same batches" in warned[0]
+
+
+@only_on("tensorflow", "jax")
+def test_another_engine_gets_a_warning(tmp_path):
+    options = {"steps_per_epoch": 2, "verbose": 0}
     with pytest.warns(UserWarning, match="began on the xla engine"):
         unseeded = runs.Stateful()
         for epochs, engine in [(1, "xla"), (2, "eager")]:

@@ -9,6 +9,7 @@ import pytest
 import runs
 from helpers import (
     EAGER,
+    FIT_ENGINES,
     Calls,
     Crash,
     SlowTape,
@@ -46,7 +47,7 @@ def test_a_diverged_run_is_not_saved_and_goes_on_once_it_is_mended(tmp_path, gua
     assert with_rates(tmp_path, 0.01, *guard) == with_rates(tmp_path / "unbroken", 0.01)
 
 
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 @pytest.mark.parametrize("raises", [False, pytest.param(True, marks=needs_keras("3.13"))])
 def test_a_run_that_ends_on_a_bad_loss_with_finite_weights_is_not_finished(
     tmp_path, engine, raises
@@ -72,7 +73,7 @@ def failing_at(bad):
         yield numbered(100 * index + noise)
 
 
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 def test_an_error_in_the_source_saves_the_steps_before_it(tmp_path, engine):
     def train(bad, folder):
         keras.utils.set_random_seed(0)
@@ -175,8 +176,8 @@ def test_a_state_that_is_not_whole_is_not_saved(tmp_path, callbacks):
 
 def test_a_step_that_fails_half_way_is_not_saved(tmp_path):
     class Failing(Tape):
-        def train_step(self, data):
-            return super().train_step(data) | {"ratio": 1 / (5 - int(self.count))}
+        def step(self, data):
+            return super().step(data) | {"ratio": 1 / (5 - int(self.count))}
 
     with pytest.raises(ZeroDivisionError):
         Failing().fit_custom(counting(), steps_per_epoch=3, epochs=2, checkpoint=tmp_path, **EAGER)

@@ -6,11 +6,17 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    AUTO_ENGINE,
+    BACKEND,
     EAGER,
+    ENGINES,
+    FIT_ENGINE,
     Calls,
+    Listed,
     after_step,
     assert_close,
     batches_of,
+    compiled_for,
     constant_model,
     counting,
     regression,
@@ -19,6 +25,7 @@ from helpers import (
     two_layers,
     user_warnings,
     values,
+    warns_of_no_weights,
 )
 from keras import layers
 
@@ -39,10 +46,9 @@ def test_each_set_has_its_own_logs_and_the_first_also_the_plain_ones():
 
 
 def test_each_set_equals_a_separate_evaluate():
-    tf = pytest.importorskip("tensorflow")
     model, (x, y) = two_layers(metrics=["mae"]), regression(10, seed=1)
     weights = np.linspace(0, 1, 10)
-    pipeline = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
+    pipeline = Listed(batches_of(X, Y, 5))
     sets = {
         "weighted": (x, y, weights),
         "pipeline": pipeline,
@@ -101,7 +107,7 @@ def test_a_dict_of_bare_arrays_is_named_inputs():
     model = Own(inputs, inputs["a"] - inputs["b"])
     model.compile()
     x = {"a": np.full((2, 1), 5.0), "b": np.ones((2, 1))}
-    with pytest.warns(UserWarning, match="trainable"):
+    with warns_of_no_weights():
         assert model.fit_custom(x, validation_data=x, **EAGER).history["val_loss"] == [4]
         assert model.fit_custom(x, validation_data={"s": (x,)}, **EAGER).history["val_s_loss"] == [
             4
@@ -112,7 +118,7 @@ def test_colliding_names_are_refused_before_training():
     model = constant_model(metrics=[keras.metrics.MeanAbsoluteError(name="a_loss")])
     with pytest.raises(ValueError, match="collide: 'val_a_loss'"):
         model.fit_custom(*targets(1), validation_data={"a": targets(1)}, verbose=0)
-    assert int(model.optimizer.iterations) == 0
+    assert int(model.optimizer.iterations) == (AUTO_ENGINE == "eager")  # No trace shows the names.
 
 
 def test_a_one_shot_iterator_without_a_step_count_is_replayed():
@@ -165,7 +171,9 @@ class Noisy(layers.Layer):
 
     def call(self, x):
         shape = keras.ops.shape(x)
-        return x + keras.random.normal(shape, seed=self.seeds) + keras.random.normal(shape)
+        other = self.seeds if BACKEND == "jax" else None  # There a trace has no global seed.
+        x = x + keras.random.normal(shape, seed=self.seeds) + keras.random.normal(shape, seed=other)
+        return keras.random.dropout(x, 0.1, seed=other)
 
 
 def test_adding_a_set_or_an_evaluating_callback_changes_nothing_in_training():
@@ -182,7 +190,9 @@ def test_adding_a_set_or_an_evaluating_callback_changes_nothing_in_training():
     for sets in ({"a": (X, Y)}, {"b": lambda: drawing(2), "a": (X, Y)}):
         seed_everything()
         model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), Noisy(), layers.Dense(1)]))
-        model.compile(keras.optimizers.SGD(use_ema=True), "mse", metrics=["mae"], jit_compile=False)
+        model.compile(
+            keras.optimizers.SGD(use_ema=True), "mse", metrics=["mae"], **compiled_for(FIT_ENGINE)
+        )
         callbacks = [keras.callbacks.SwapEMAWeights(), *[after_step(evaluate)] * ("b" in sets)]
         logs = model.fit_custom(
             lambda: drawing(4), validation_data=sets, callbacks=callbacks, epochs=3, verbose=0
@@ -198,7 +208,7 @@ class Summing(layers.Layer):
         return x + states[0], [x + states[0]]
 
 
-@pytest.mark.parametrize("engine", ["eager", "xla"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_reset_states(engine):
     model = kerasloop.mix_in(
         keras.Sequential([keras.Input(batch_shape=(1, 2, 1)), layers.RNN(Summing(), stateful=True)])
@@ -209,7 +219,7 @@ def test_reset_states(engine):
     note = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: states.append(model.layers[0].states[0].numpy().item())
     )
-    with pytest.warns(UserWarning, match="trainable"):
+    with warns_of_no_weights():
         model.fit_custom(
             *chunks,
             batch_size=1,

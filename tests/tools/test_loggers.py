@@ -4,7 +4,7 @@ import collections
 import json
 import logging
 
-import adversarial
+import classic
 import keras
 import mlflow
 import pytest
@@ -190,7 +190,7 @@ def test_mlflow_by_step_logs_what_it_does_in_fit(in_mlflow, blocks, interval, op
 
 
 def test_mlflow_gets_no_rate_of_an_optimizer_that_the_step_does_not_use(in_mlflow):
-    gan, options = adversarial.classic_gan(), {"callbacks": [MlflowCallback()], "verbose": 0}
+    gan, options = classic.classic_gan(), {"callbacks": [MlflowCallback()], "verbose": 0}
     metrics, _ = in_mlflow(lambda: gan.fit_custom(X, **options))
     assert sorted(metrics) == sorted(gan.history.history)
 

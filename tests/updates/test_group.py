@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from adversarial import Gan, wgan
 from helpers import (
     ENGINES,
+    FIT_ENGINES,
     assert_close,
     in_new_process,
     regression,
@@ -14,8 +14,9 @@ from helpers import (
     user_warnings,
     values,
 )
-from keras import layers
+from keras import layers, ops
 from keras.optimizers import SGD, Adam
+from native import CustomStep
 
 import kerasloop
 from kerasloop import Update
@@ -44,7 +45,7 @@ OPTIONS = {
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_optimizer_follows_its_own_options(engine):
     def linear(model, data, training):
-        total = sum(tf.reduce_sum(weight * [3.0, 4.0]) for weight in model.weights)
+        total = sum(ops.sum(weight * ops.array([3.0, 4.0])) for weight in model.weights)
         return dict.fromkeys(OPTIONS, total) | {"averaged": model.parts["ema"][0]}
 
     model = kerasloop.mix_in(keras.Model())
@@ -102,7 +103,7 @@ def test_mixed_float16_scales_each_loss_and_an_overflow_skips_that_update(engine
             )
 
         def pair_of_losses(self, x, training):
-            tiny, huge = (tf.reduce_mean(tf.cast(layer(x), "float32")) for layer in self.layers)
+            tiny, huge = (ops.mean(ops.cast(layer(x), "float32")) for layer in self.layers)
             # In float16, 2**-28 is 0 unless it is scaled, and 3 overflows until the scale halves.
             return {"tiny": tiny * 2.0**-28, "huge": huge * 3}
 
@@ -130,17 +131,10 @@ def test_mixed_precision_learns_as_float32_does_and_both_rates_fall(policy):
 
 
 @pytest.mark.parametrize("scales", [False, True])
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 def test_a_custom_step_that_never_scales_its_loss_is_warned_of(scales, engine):
-    class Own(kerasloop.CustomFitModel, keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = self.compute_loss(*data, self(data[0]))
-                scaled = self.optimizer.scale_loss(loss) if scales else loss
-            self.optimizer.apply_gradients(
-                zip(tape.gradient(scaled, self.weights), self.weights, strict=True)
-            )
-            return {"loss": loss}
+    class Own(kerasloop.CustomFitModel, CustomStep, keras.Sequential):
+        scales_loss = scales
 
     keras.config.set_dtype_policy("mixed_float16")
     model = Own([keras.Input((3,)), layers.Dense(1)])
@@ -202,7 +196,7 @@ def test_saved_files_restore_every_optimizer_in_a_new_process(tmp_path):
 
 def test_a_loss_that_is_not_registered_is_named_at_saving_and_at_loading(tmp_path):
     def private(model, data, training):
-        return tf.reduce_mean(model(data))
+        return ops.mean(model(data))
 
     model, path = (
         two_layers(optimizer={"default": Update("sgd", loss=private)}),

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from adversarial import Gan, small
-from helpers import EAGER, assert_close, regression, two_layers, values
+from helpers import EAGER, FIT_ENGINES, assert_close, regression, two_layers, values
 from keras import layers
 
 import kerasloop
@@ -80,7 +80,7 @@ def test_ownership_errors(optimizers, message, built):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("engine", FIT_ENGINES)
 @pytest.mark.parametrize(
     ("result", "message"),
     [

@@ -1,199 +1,37 @@
-"""Updates beside plain `GradientTape` loops."""
+"""Updates beside plain gradient loops."""
 
-import collections
 import functools
+import json
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from adversarial import Gan, classic_gan, small, wgan
-from helpers import ENGINES, assert_close, batches_of, regression, two_layers, user_warnings, values
-from keras import layers
+from adversarial import wgan
+from helpers import (
+    BACKEND,
+    ENGINES,
+    FIT_ENGINE,
+    assert_close,
+    in_new_process,
+    only_on,
+    portable,
+    two_layers,
+    values,
+    with_logs,
+)
+from keras import layers, ops
 from keras.optimizers import SGD, Adam
+from native import value_and_gradients
+from recipes import FIT, RECIPES, Distiller, FineTuning, X, Y, expected, print_results, results
 
 import kerasloop
 from kerasloop import Update
 
-X, Y = regression(12)
-FIT = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
-
-
-def descend(optimizer, tape, loss, part):
-    optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
-
-
-def by_hand(step):
-    """Runs `step(x, y)`, which yields logs, and returns their epoch means."""
-    history = collections.defaultdict(list)
-    for _ in range(FIT["epochs"]):
-        seen = collections.defaultdict(list)
-        for x, y in batches_of(X, Y):
-            for key, value in step(tf.constant(x), tf.constant(y)):
-                seen[key].append(float(value))
-        for key, numbers in seen.items():
-            history[key].append(np.mean(numbers))
-    return dict(history)
-
-
-def with_total(history, *names):
-    return history | {"loss": np.sum([history[f"{name}_loss"] for name in names], axis=0).tolist()}
-
-
-class FineTuning:
-    data = X, Y
-
-    @staticmethod
-    def model():
-        return two_layers(optimizer={"body": Adam(0.01), "default": SGD(0.1)}, metrics=["mae"])
-
-    @staticmethod
-    def reference(model):
-        slow, fast = Adam(0.01), SGD(0.1)
-
-        def step(x, y):
-            with tf.GradientTape(persistent=True) as tape:
-                error = model(x) - y
-                loss = tf.reduce_mean(error**2)
-            gradients = [tape.gradient(loss, layer.weights) for layer in model.layers]
-            slow.apply(gradients[0], model.layers[0].weights)
-            fast.apply(gradients[1], model.layers[1].weights)
-            return [("loss", loss), ("mae", tf.reduce_mean(abs(error)))]
-
-        return by_hand(step)
-
-
-class SharedPass:
-    data = (X,)
-
-    @staticmethod
-    def model():
-        keras.utils.set_random_seed(0)
-        model = Gan()
-        critic = Update(SGD(0.5), loss=model.both_losses)
-        model.compile({"critic": critic, "generator": Update(SGD(0.3), loss=Gan.both_losses)})
-        return model
-
-    @staticmethod
-    def reference(model):
-        def step(x, _):
-            with tf.GradientTape(persistent=True) as tape:
-                found = model.both_losses(x, True)
-            rates = {"critic": 0.5, "generator": 0.3}
-            moves = [
-                (weight, rate * tape.gradient(found[name], weight))
-                for name, rate in rates.items()
-                for weight in getattr(model, name).weights
-            ]
-            for weight, move in moves:
-                weight.assign_sub(move)
-            return [(f"{key}_loss" if key in rates else key, value) for key, value in found.items()]
-
-        return with_total(by_hand(step), "critic", "generator")
-
-
-class WganGp:
-    data = (X,)
-    model = staticmethod(wgan)
-
-    @staticmethod
-    def reference(model):
-        for_critic, for_generator = Adam(0.01, epsilon=1e-3), Adam(0.02)
-
-        def step(x, _):
-            for _ in range(5):
-                with tf.GradientTape() as tape:
-                    found = model.critic_loss(x, True)
-                descend(for_critic, tape, found["critic"], model.critic)
-                yield from [("critic_loss", found["critic"]), ("penalty", found["penalty"])]
-            with tf.GradientTape() as tape:
-                loss = model.generator_loss(x, True)
-            descend(for_generator, tape, loss, model.generator)
-            yield "generator_loss", loss
-
-        return with_total(by_hand(step), "critic", "generator")
-
-
-def evidence_bound(model, x, training):
-    mean, log_variance = tf.split(model.encoder(x), 2, axis=1)
-    # Uniform noise, which XLA and the graph draw differently, is replaced by a fixed function.
-    code = mean + tf.exp(log_variance / 2) * tf.sin(50 * x[:, :2])
-    error = tf.reduce_mean((model.decoder(code) - x) ** 2)
-    divergence = tf.reduce_mean(mean**2 + tf.exp(log_variance) - log_variance - 1) / 2
-    return {"default": error + divergence, "error": error, "divergence": divergence}
-
-
-class Vae:
-    data = (X,)
-
-    @staticmethod
-    def model():
-        keras.utils.set_random_seed(0)
-        model = kerasloop.mix_in(keras.Model())
-        model.encoder, model.decoder = small(None, 4), small(None, 3)
-        model.compile({"default": Update(Adam(0.01), loss=evidence_bound)})
-        return model
-
-    @staticmethod
-    def reference(model):
-        optimizer = Adam(0.01)
-
-        def step(x, _):
-            with tf.GradientTape() as tape:
-                found = evidence_bound(model, x, True)
-            descend(optimizer, tape, found["default"], model)
-            return [(key.replace("default", "default_loss"), v) for key, v in found.items()]
-
-        return with_total(by_hand(step), "default")
-
-
-class Distiller(kerasloop.CustomFitModel, keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.teacher, self.student = small(3, 1), small(3, 1)
-        self.teacher.trainable = False
-
-    def imitation(self, data, training):
-        x, y = data
-        y_pred = self.student(x, training=training)
-        self.compute_metrics(x, y, y_pred)
-        return tf.reduce_mean((y_pred - self.teacher(x)) ** 2)
-
-
-class Distillation:
-    data = X, Y
-
-    @staticmethod
-    def model():
-        keras.utils.set_random_seed(0)
-        model = Distiller()
-        model.compile({"student": Update(SGD(0.1), loss="imitation")}, metrics=["mae"])
-        return model
-
-    @staticmethod
-    def reference(model):
-        optimizer = SGD(0.1)
-
-        def step(x, y):
-            with tf.GradientTape() as tape:
-                y_pred = model.student(x)
-                loss = tf.reduce_mean((y_pred - model.teacher(x)) ** 2)
-            descend(optimizer, tape, loss, model.student)
-            return [("student_loss", loss), ("mae", tf.reduce_mean(abs(y_pred - y)))]
-
-        return with_total(by_hand(step), "student")
-
-
-@functools.cache
-def expected(recipe):
-    model = recipe.model()
-    return model, recipe.reference(model)
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [*ENGINES, "fit"])
-@pytest.mark.parametrize("recipe", [FineTuning, SharedPass, WganGp, Vae, Distillation])
-def test_a_recipe_equals_its_tape_loop(recipe, how):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_equals_a_loop_in_the_backends_own_terms(recipe, how):
     reference, logs = expected(recipe)
     model = recipe.model()
     if how == "fit":
@@ -206,10 +44,20 @@ def test_a_recipe_equals_its_tape_loop(recipe, how):
     assert model.built
 
 
+@pytest.mark.slow
+@only_on("tensorflow")  # Once is enough.
+@pytest.mark.parametrize("other", ["jax", "torch"])
+def test_the_recipes_end_alike_on_every_backend(other):
+    pytest.importorskip(other)
+    theirs = json.loads(in_new_process(print_results, KERAS_BACKEND=other))
+    assert theirs.pop("backend") == other
+    assert_close(theirs, results(), tolerance=1e-4)
+
+
 def test_evaluating_calls_each_loss_once_and_moves_nothing():
     model, calls = wgan(run_eagerly=True), []
     model.fit_custom(X, **FIT)
-    critic, generator = model.critic_loss(X, False), model.generator_loss(X, False)
+    critic, generator = model.critic_loss(x := ops.array(X), False), model.generator_loss(x, False)
     before = values(model.variables + model.optimizer.variables)
     assert_close(
         model.evaluate(X, verbose=0, return_dict=True),
@@ -244,10 +92,10 @@ class OneWeight(kerasloop.CustomFitModel, keras.Model):
         self.critic, self.generator = (self.add_weight((), "zeros") for _ in range(2))
 
     def of_critic(self, x, training):
-        return tf.reduce_mean(x) + 0 * self.critic
+        return ops.mean(x) + 0 * self.critic
 
     def of_generator(self, x, training):
-        return tf.reduce_mean(x) + 0 * self.generator
+        return ops.mean(x) + 0 * self.generator
 
 
 def one_weight(repeat=1, every=1):
@@ -290,7 +138,7 @@ def test_a_loss_that_two_updates_share_counts_once(as_dict, repeat):
     model = OneWeight()
     updates = {"critic": Update("sgd", loss=shared, repeat=repeat)}
     model.compile(updates | {"generator": Update("sgd", loss=shared)})
-    logs = model.fit_custom(column(6), validation_data=(column(2),), engine="graph", verbose=0)
+    logs = model.fit_custom(column(6), validation_data=(column(2),), engine=FIT_ENGINE, verbose=0)
     expected = {"loss": [6], "critic_loss": [6], "generator_loss": [6]}
     assert logs.history == expected | {f"val_{key}": [2] for key in expected}
 
@@ -313,7 +161,7 @@ def test_every_counts_across_epochs_and_calls_and_an_idle_update_logs_nothing(ho
 def test_a_compiled_loss_with_every_and_repeat_updates_the_metrics_once_a_step():
     class Rows(keras.metrics.Sum):
         def update_state(self, y, y_pred, sample_weight=None):
-            super().update_state(tf.ones_like(y))
+            super().update_state(ops.ones_like(y))
 
     updates = {"body": Update("sgd", repeat=3, every=2), "head": Update("sgd", every=3)}
     model = two_layers(optimizer=updates, metrics=[Rows(name="rows")])
@@ -325,12 +173,12 @@ def test_a_compiled_loss_with_every_and_repeat_updates_the_metrics_once_a_step()
 
 def test_updates_with_different_losses_may_share_variables():
     def decay(model, data, training):
-        return tf.reduce_sum(model.get_layer("head").kernel ** 2) / 2
+        return ops.sum(model.get_layer("head").kernel ** 2) / 2
 
     model = two_layers(optimizer={"default": SGD(0.0), "body": SGD(0.0)})
     updates = {"all": Update(SGD(0.0), model), "decay": Update(SGD(0.5), "head", decay)}
     model.compile(updates, "mse")
-    kernel, loss = model.layers[1].kernel.numpy(), np.mean((model(X) - Y) ** 2)
+    kernel, loss = model.layers[1].kernel.numpy(), np.mean((model.predict_on_batch(X) - Y) ** 2)
     with pytest.warns(UserWarning, match="Gradients do not exist"):
         logs = model.fit_custom(X, Y, verbose=0).history
     assert_close(model.layers[1].kernel, kernel / 2)
@@ -340,51 +188,45 @@ def test_updates_with_different_losses_may_share_variables():
 def test_a_custom_loss_is_the_whole_objective():
     dense = layers.Dense(1, kernel_regularizer=keras.regularizers.L2(9.0), use_bias=False)
     model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), dense]))
-    model.compile({"default": Update("sgd", loss=lambda m, x, _: 0 * tf.reduce_sum(m(x)))})
+    model.compile({"default": Update("sgd", loss=lambda m, x, _: 0 * ops.sum(m(x)))})
     before = model.get_weights()
     assert model.fit_custom(X, verbose=0, engine="eager").history["loss"] == [0]
     assert_close(model.get_weights(), before, tolerance=0)
 
 
-@pytest.mark.slow
-def test_a_classic_gan_trains_with_no_other_change():
-    plain, model = classic_gan(mixed=False), classic_gan()
-    assert_close(model.fit_custom(X, engine="graph", **FIT), plain.fit(X, **FIT))
-    assert_close(model, plain)
-    scheduler = keras.callbacks.LearningRateScheduler(lambda _, rate: rate)
-    with user_warnings() as warned:
-        assert model.fit_custom(X, callbacks=[scheduler], **FIT).engine == "xla"
-    assert len(warned) == 1
-    assert "plain attributes" in warned[0]
+class ByName(keras.Sequential):
+    @portable
+    def train_step(self, data):
+        def loss():
+            return {"loss": ops.mean((self(data[0]) - data[1]) ** 2)}
+
+        found, gradients = value_and_gradients(loss, "loss", self.weights)
+        self.optimizers["slow"].apply(gradients[:2], self.weights[:2])
+        self.optimizers["fast"].apply(gradients[2:], self.weights[2:])
+        return found
 
 
-def test_a_custom_step_may_drive_the_optimizers_by_name_or_all_at_once():
-    class ByName(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape(persistent=True) as tape:
-                loss = self.compute_loss(*data, self(data[0]))
-            gradients = [tape.gradient(loss, layer.weights) for layer in self.layers]
-            for name, found, layer in zip(("slow", "fast"), gradients, self.layers, strict=True):
-                self.optimizers[name].apply(found, layer.weights)
-            return {"loss": loss}
+class AtOnce(keras.Sequential):
+    def train_step(self, *arguments):
+        return keras.Sequential.train_step(self, *arguments)
 
-    class AtOnce(keras.Sequential):
-        def train_step(self, data):
-            return keras.Sequential.train_step(self, data)
 
-    class Extending(keras.Sequential):
-        def train_step(self, data):
-            return super().train_step(data) | {"more": 1}
+class Extending(keras.Sequential):
+    def train_step(self, *arguments):
+        return with_logs(super().train_step(*arguments), more=1)
 
-    for cls, names in [
-        (ByName, ("slow", "fast")),
-        (AtOnce, ("body", "head")),
-        (Extending, ("body", "head")),
-    ]:
-        model = kerasloop.mix_in(cls([keras.Input((3,)), *two_layers().layers]))
-        model.compile(dict(zip(names, (Adam(0.01), SGD(0.1)), strict=True)), "mse")
-        model.fit_custom(X, Y, validation_data=(X, Y), engine="graph", **FIT)
-        assert_close(model, expected(FineTuning)[0])
+
+@pytest.mark.parametrize("method", ["fit", "fit_custom"])
+@pytest.mark.parametrize("cls", [ByName, AtOnce, Extending])
+def test_a_custom_step_may_drive_the_optimizers_by_name_or_all_at_once(cls, method):
+    model = kerasloop.mix_in(cls([keras.Input((3,)), *FineTuning.model().layers]))
+    names = ("slow", "fast") if cls is ByName else ("body", "head")
+    model.compile(dict(zip(names, (Adam(0.01), SGD(0.1)), strict=True)), "mse")
+    if cls is ByName:  # Its names are no layers', and on JAX the state is made before the step.
+        for optimizer, layer in zip(model.optimizers.values(), model.layers, strict=True):
+            optimizer.build(layer.weights)
+    getattr(model, method)(X, Y, validation_data=(X, Y), **FIT)
+    assert_close(model, expected(FineTuning)[0])
 
 
 def test_an_attribute_called_optimizers_wins():
@@ -399,11 +241,14 @@ def test_an_attribute_called_optimizers_wins():
 @pytest.mark.parametrize("method", ["fit", "fit_custom"])
 def test_metrics_and_the_global_seed_may_first_be_used_inside_a_branch_or_a_loop(method):
     def noisy(model, data, training):
-        return model.imitation(data, training) + keras.random.normal(())
+        return model.imitation(data, training) + keras.random.normal((), seed=model.seeds)
 
     keras.utils.set_random_seed(0)
     model = Distiller()
+    model.seeds = (
+        keras.random.SeedGenerator() if BACKEND == "jax" else None
+    )  # It has no global one.
     model.compile({"student": Update(SGD(0.0), loss=noisy, every=2, repeat=2)}, metrics=["mae"])
     logs = getattr(model, method)(X, Y, batch_size=12, verbose=0).history
-    assert_close(logs["mae"], [np.mean(abs(model.student(X) - Y))])
+    assert_close(logs["mae"], [np.mean(abs(model.student.predict_on_batch(X) - Y))])
     assert counters(model) == [2]

@@ -12,4 +12,4 @@ from helpers import EAGER, Tape, counting
 def test_a_warning_from_any_depth_names_the_line_of_the_call(arguments, words):
     with pytest.warns(UserWarning, match=words) as caught:
         Tape().fit_custom(**{"x": counting(2), **arguments, **EAGER})
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]

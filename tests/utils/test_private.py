@@ -16,8 +16,10 @@ def test_a_saved_model_still_loads_and_training_names_the_tested_versions(tmp_pa
     script = f"""
 import keras, pytest
 from keras.src.utils import python_utils
-from tensorflow.python.framework import op_callbacks
-del python_utils.pythonify_logs, op_callbacks.add_op_callback
+del python_utils.pythonify_logs
+if keras.config.backend() == "tensorflow":
+    from tensorflow.python.framework import op_callbacks
+    del op_callbacks.add_op_callback
 import helpers
 model = keras.models.load_model("model.keras")
 print(int(model.optimizers["body"].iterations))

@@ -1,13 +1,15 @@
 """Building a model ahead of its first step, as `fit` does on JAX and PyTorch."""
 
 import contextlib
+import functools
 from typing import Any
 
 import keras
 
 from kerasloop import _keras
+from kerasloop.backend import backend
 from kerasloop.mixin_state import MixinState
-from kerasloop.updates.building import has_call, mark_built
+from kerasloop.updates.building import forward_pass, has_call, mark_built
 from kerasloop.utils.introspection import is_overridden
 
 
@@ -15,11 +17,16 @@ def is_built(model: keras.Model) -> bool:
     return all(layer.built for layer in _keras.all_layers(model))
 
 
-def build(mixin: MixinState, batch: Any, method: str = "train_step") -> None:
+def build(mixin: MixinState, batch: Any, method: str = "train_step", eagerly: bool = False) -> None:
     """Builds the layers, the loss, the metrics and the optimizer."""
     model = mixin.model
     if not is_overridden(model, method):
-        _keras.symbolic_build(model, data_batch=batch)
+        try:
+            _keras.symbolic_build(model, data_batch=batch)
+        except RuntimeError:  # Without values, Keras cannot follow Python's `if` on a tensor.
+            if not (eagerly and has_call(model)):
+                raise
+            backend().build_by_calling(model, functools.partial(forward_pass, model), batch)
     elif has_call(model):
         # A custom step may take batches that `call` does not, and then builds what it uses.
         with contextlib.suppress(Exception):

@@ -51,7 +51,7 @@ class BaseRunner(abc.ABC):
         if block is None:
             building.build_optimizer(self._model)
         else:
-            building.build(self._mixin, self._batch_at(block, 0), self._method)
+            self._build_on(self._batch_at(block, 0))
 
     def state(self) -> RunnerState:
         return {"engine": self.engine, "shapes": {"exact": [], "loose": None, "short": []}}
@@ -72,11 +72,14 @@ class BaseRunner(abc.ABC):
     def _batch_at(self, block: Block, index: int) -> Any:
         """Returns one batch as the step takes it."""
 
+    def _build_on(self, batch: Any) -> None:
+        building.build(self._mixin, batch, self._method, eagerly=self.engine == "eager")
+
     def _cache(self, block: Block, index: int) -> dict[Any, Any]:
         """Returns the place for compiled steps. Builds what a new `compile` has left unbuilt."""
         cache: dict[Any, Any] = self._mixin.traces_of(self._method, dict)
         if cache is not self._last_cache:
-            building.build(self._mixin, self._batch_at(block, index), self._method)
+            self._build_on(self._batch_at(block, index))
             self._last_cache, self.step_seconds = cache, 0.0
             logger.info("%s runs on the %s engine.", self._method, self.engine)
         return cache

@@ -3,12 +3,15 @@
 import keras
 import pytest
 import tensorflow as tf
+from classic import classic_gan
 from fit_cases import (
     Subclassed,
     assert_keras_methods_are_unchanged,
     assert_trains_as_in_fit,
     of_class,
 )
+from helpers import assert_close, user_warnings
+from recipes import FIT, X
 
 import kerasloop
 
@@ -48,3 +51,15 @@ def test_a_custom_loss_in_fit_takes_batches_of_unknown_rank():
     batches = [[1.0, 1.0, 1.0], [9.0]]
     data = tf.data.Dataset.from_generator(lambda: batches, output_signature=tf.TensorSpec(None))
     assert model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0).history["loss"] == [3]
+
+
+@pytest.mark.slow
+def test_a_classic_gan_trains_with_no_other_change():
+    plain, model = classic_gan(mixed=False), classic_gan()
+    assert_close(model.fit_custom(X, engine="graph", **FIT), plain.fit(X, **FIT))
+    assert_close(model, plain)
+    scheduler = keras.callbacks.LearningRateScheduler(lambda _, rate: rate)
+    with user_warnings() as warned:
+        assert model.fit_custom(X, callbacks=[scheduler], **FIT).engine == "xla"
+    assert len(warned) == 1
+    assert "plain attributes" in warned[0]
