@@ -1,5 +1,6 @@
 """A step that runs as plain Python, where a breakpoint and an `if` on a tensor just work.
 
+Like every `train_step`, it is written for one backend: TensorFlow.
 Pass `--debug` to stop in the debugger at the short last batch.
 """
 

@@ -5,8 +5,7 @@ import pathlib
 import digits
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from matplotlib import pyplot
 
 import kerasloop
@@ -30,18 +29,16 @@ class WganGp(kerasloop.CustomFitModel, keras.Model):
         return self.generator(keras.random.normal((count, CODE), seed=self.seeds))
 
     def critic_loss(self, real, training):
-        count = tf.shape(real)[0]
+        count = ops.shape(real)[0]
         fake = self.sample(count)
         between = real + keras.random.uniform((count, 1), seed=self.seeds) * (fake - real)
-        with tf.GradientTape() as tape:
-            tape.watch(between)
-            scores = self.critic(between)
-        penalty = tf.reduce_mean((tf.norm(tape.gradient(scores, between), axis=1) - 1) ** 2)
-        distance = tf.reduce_mean(self.critic(real) - self.critic(fake))
+        slopes = kerasloop.grad(self.critic)(between)
+        penalty = ops.mean((ops.norm(slopes, axis=1) - 1) ** 2)
+        distance = ops.mean(self.critic(real) - self.critic(fake))
         return {"critic": 10 * penalty - distance, "distance": distance, "penalty": penalty}
 
     def generator_loss(self, real, training):
-        return -tf.reduce_mean(self.critic(self.sample(tf.shape(real)[0])))
+        return -ops.mean(self.critic(self.sample(ops.shape(real)[0])))
 
 
 def main(folder: pathlib.Path = pathlib.Path("runs/wgan"), epochs: int = 10) -> np.ndarray:
@@ -57,7 +54,7 @@ def main(folder: pathlib.Path = pathlib.Path("runs/wgan"), epochs: int = 10) -> 
     )
     model.fit_custom(images.reshape(-1, 64), batch_size=60, steps_per_epoch=500, epochs=epochs)
 
-    samples = model.sample(100).numpy().reshape(100, 8, 8)
+    samples = ops.convert_to_numpy(model.sample(100)).reshape(100, 8, 8)
     grid = np.block(
         [list(row) for row in np.pad(samples, [(0, 0), (1, 1), (1, 1)]).reshape(10, 10, 10, 10)]
     )

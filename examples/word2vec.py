@@ -3,13 +3,13 @@
 Two runs give the same bits, and so does one that is stopped and started again.
 """
 
+import math
 import pathlib
 from collections.abc import Sequence
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from matplotlib import pyplot
 from sklearn.decomposition import PCA
 
@@ -39,25 +39,22 @@ class SkipGram(kerasloop.CustomFitModel, keras.Model):
     def __init__(self) -> None:
         super().__init__()
         self.centre = layers.Embedding(len(WORDS), WIDTH)
-        self.context = self.add_weight((len(WORDS), WIDTH), "zeros", name="context")
-        self.bias = self.add_weight((len(WORDS),), "zeros", name="bias")
+        self.context = layers.Embedding(len(WORDS), WIDTH, "zeros")
+        self.bias = layers.Embedding(len(WORDS), 1, "zeros")
         self.seeds = keras.random.SeedGenerator()
 
     def nce_loss(self, data, training):
         words, neighbours = data
-        # TensorFlow's own samplers keep a state that no checkpoint can save.
-        negatives = keras.random.randint((NEGATIVES,), 0, len(WORDS), "int64", self.seeds)
-        expected = NEGATIVES / len(WORDS)
-        losses = tf.nn.nce_loss(  # It looks up only a few rows, so the gradients are sparse.
-            self.context.value,
-            self.bias.value,
-            labels=neighbours[:, None],
-            inputs=self.centre(words),
-            num_sampled=NEGATIVES,
-            num_classes=len(WORDS),
-            sampled_values=(negatives, expected, expected),
-        )
-        return tf.reduce_mean(losses)
+        negatives = keras.random.randint((NEGATIVES,), 0, len(WORDS), seed=self.seeds)
+        centres = self.centre(words)[:, None]
+        true = self.log_odds(centres, neighbours[:, None])
+        noise = self.log_odds(centres, negatives[None])
+        return ops.mean(ops.softplus(-true)) + NEGATIVES * ops.mean(ops.softplus(noise))
+
+    def log_odds(self, centres, candidates):
+        """That a candidate is a neighbour, and not one of the words drawn as noise."""
+        scores = ops.sum(centres * self.context(candidates), axis=-1)
+        return scores + self.bias(candidates)[..., 0] - math.log(NEGATIVES / len(WORDS))
 
 
 def draw(vectors: np.ndarray, path: pathlib.Path) -> None:

@@ -1,26 +1,28 @@
 """Each example, in a small form, really learns."""
 
 import sys
+from importlib.util import find_spec
 
-import classic_template
 import digits
-import eager_classifier
 import encoder_decoder
 import keras
 import lstm_with_states
 import numpy as np
 import pytest
 import quickstart
-import tensorflow as tf
 import wgan_gp
 import word2vec
+from helpers import AUTO_ENGINE, only_on
 from matplotlib import pyplot
 from runs import Interrupter
 
 pytestmark = pytest.mark.slow
+needs_tensorflow = pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 
 
 def tags_in(folder):
+    import tensorflow as tf
+
     events = (tf.compat.v1.train.summary_iterator(str(path)) for path in folder.rglob("events*"))
     return {value.tag for file in events for event in file for value in event.summary.value}
 
@@ -28,7 +30,7 @@ def tags_in(folder):
 def test_quickstart(tmp_path):
     accuracy, engine = quickstart.main(tmp_path)
     assert accuracy >= 0.95
-    assert engine == "xla"
+    assert engine == AUTO_ENGINE
 
 
 def test_quickstart_with_one_optimizer_under_mixed_float16(tmp_path):
@@ -43,13 +45,17 @@ def test_the_lstm_learns_what_only_its_carried_states_can_tell():
     assert lstm_with_states.main(epochs=2).history["error_at_start"][-1] < 0.1  # Guessing gives 1.
 
 
+@needs_tensorflow
 def test_classic_template(tmp_path):
+    import classic_template
+
     logs = classic_template.main(tmp_path, epochs=4).history
     assert logs["val_clean_accuracy"][-1] > 0.9
     assert [len(logs[f"val_{name}_loss"]) for name in ("clean", "faint", "noisy")] == [4, 2, 1]
     assert pyplot.imread(tmp_path / "history.png").std() > 0
 
 
+@needs_tensorflow
 def test_the_encoder_and_decoder_learn_and_go_on_from_a_checkpoint(tmp_path, capsys):
     encoder_decoder.main(tmp_path, epochs=1)
     model = encoder_decoder.main(tmp_path, epochs=2)
@@ -61,11 +67,12 @@ def test_the_encoder_and_decoder_learn_and_go_on_from_a_checkpoint(tmp_path, cap
     assert model.test_on_batch(inputs, target) == model.test_on_batch(inputs, with_other_padding)
     keras.utils.set_random_seed(0)
     vectors = encoder_decoder.pretrained_vectors()
-    assert np.array_equal(model.get_layer("embedding").embeddings, vectors)
+    assert np.array_equal(model.get_layer("embedding").get_weights()[0], vectors)
     trained = encoder_decoder.translator(vectors, train_embedding=True)
     assert len(trained.trainable_weights) == len(model.trainable_weights) + 1
 
 
+@needs_tensorflow
 def test_word2vec_finds_the_topics_and_repeats_bit_for_bit(tmp_path):
     vectors = word2vec.main(tmp_path / "a", steps=3000)
     distances = np.linalg.norm(vectors[:, None] - vectors, axis=-1) + 1e9 * np.eye(len(vectors))
@@ -80,7 +87,10 @@ def test_word2vec_finds_the_topics_and_repeats_bit_for_bit(tmp_path):
     assert (tmp_path / "a/embedding.png").exists()
 
 
+@only_on("tensorflow")
 def test_the_eager_classifier_branches_and_reaches_its_breakpoint(monkeypatch):
+    import eager_classifier
+
     rows = []
     monkeypatch.setattr(
         sys, "breakpointhook", lambda: rows.append(len(sys._getframe(1).f_locals["labels"].numpy()))

@@ -84,9 +84,8 @@ def test_an_unbuilt_model_is_built_as_fit_builds_it(engine):
     results = []
     for method in ("fit", "fit_custom"):
         keras.utils.set_random_seed(0)
-        model = kerasloop.mix_in(
-            keras.Sequential([Assigning(), layers.SimpleRNN(1, stateful=True)])
-        )
+        rnn = layers.SimpleRNN(1, stateful=BACKEND == "tensorflow")  # Elsewhere `fit` fails.
+        model = kerasloop.mix_in(keras.Sequential([Assigning(), rnn]))
         model.compile("sgd", "mse", **compiled_for(engine))
         history = getattr(model, method)(X, Y, batch_size=11, shuffle=False, verbose=0)
         results.append([model, history])

@@ -34,7 +34,7 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
 
     try:
         jax.eval_shape(call, leaves)
-    except jax.errors.JAXTypeError:  # No trace can follow Python's `if` on a tensor.
+    except Exception:  # No trace can follow Python's `if` on a tensor. Other errors come again.
         call(leaves)
 
 

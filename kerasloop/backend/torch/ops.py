@@ -23,6 +23,9 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
     return found, rest
 
 
+# A compiled graph hides from autograd how its outputs depend on each other, and has no second
+# derivative.
+@torch.compiler.disable
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     is_recorded = torch.is_grad_enabled()  # Keras validates without.
     with torch.enable_grad():

@@ -12,7 +12,7 @@ from helpers import Tape, assert_close, counting, regression, two_layers, user_w
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerasloop
-from kerasloop import Checkpoint
+from kerasloop import Checkpoint, Update
 
 X, Y = regression(20)
 LABELS = torch.tensor(Y[:, 0] > 0).long()
@@ -124,8 +124,8 @@ def test_the_model_is_in_training_mode_just_for_training_steps():
 
     model, modes = Telling(), []
     hooks = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: model.eval(),  # As `predict` would.
-        on_epoch_end=lambda *_: modes.append(model.training),
+        on_train_batch_end=lambda *_, **__: model.eval(),  # As `predict` would.
+        on_epoch_end=lambda *_, **__: modes.append(model.training),
     )
     logs = model.fit_custom(X, batch_size=10, validation_data=X, callbacks=hooks, verbose=0).history
     assert (logs, modes) == ({"mode": [1], "val_mode": [0], "val_gradients": [0]}, [False])
@@ -147,10 +147,10 @@ def test_a_step_may_stop_training_or_fail_in_the_middle_of_a_block():
 def test_a_step_that_changes_its_batch_in_place_leaves_the_source_alone():
     class Spoiling(Tape):
         def test_step(self, data):
-            return {"loss": data[0].add_(1).mean()}
+            return {"mean": data[0].add_(1).mean()}
 
     history = Spoiling().fit_custom(X, validation_data=counting(3), epochs=2, verbose=0)
-    assert history.history["val_loss"] == [3, 3]
+    assert history.history["val_mean"] == [3, 3]
 
 
 def test_what_the_step_changes_outside_the_model_is_saved(tmp_path):
@@ -169,8 +169,14 @@ def test_a_model_that_keras_compiles_is_not_taken_for_one_with_its_own_compile(t
     assert list(keras.models.load_model(tmp_path / "model.keras").optimizers) == ["body", "head"]
 
 
+def shared_gan():
+    model = wgan()
+    model.compile({name: Update("sgd", loss="both_losses") for name in ("critic", "generator")})
+    return model
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [two_layers, lambda: wgan(repeat=2, every=2)])
+@pytest.mark.parametrize("make", [two_layers, lambda: wgan(repeat=2, every=2), shared_gan])
 def test_torch_compile_trains_as_the_eager_engine_does_and_resumes(tmp_path, make):
     def train(engine, epochs, folder=None):
         model = make()
