@@ -1,4 +1,4 @@
-"""A stateless scope in which ordinary, stateful code can run."""
+"""Stateless scopes in which ordinary, stateful code can run."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,3 +34,18 @@ class Scope(keras.StatelessScope):
 
     def assigned_values(self) -> list[Any]:
         return list(map(self.get_current_value, self.assigned.values()))
+
+
+class GradientScope(Scope):
+    """A scope for code that is differentiated, where an assignment acts as it does on TensorFlow.
+
+    No gradient flows into an assigned value. Whatever reads the variable afterwards sends its
+    gradient to the variable itself.
+    """
+
+    def add_update(self, update: tuple[keras.Variable, Any]) -> None:
+        variable, value = update[0], keras.ops.stop_gradient(update[1])
+        if variable.trainable and keras.backend.is_float_dtype(variable.dtype):
+            before = self.get_current_value(variable)
+            value = value + (before - keras.ops.stop_gradient(before))
+        super().add_update((variable, value))

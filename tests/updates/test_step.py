@@ -185,6 +185,22 @@ def test_updates_with_different_losses_may_share_variables():
     assert_close(logs, {"loss": [loss], "decay_loss": [np.sum(kernel**2) / 2]})
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_loss_may_assign_to_variables_that_it_has_used(engine):
+    def carrying(model, data, training):
+        first = model.weight * model.state  # 2 * 3
+        model.state.assign(first)
+        model.weight.assign(model.weight * 2)
+        return first + model.weight * model.state  # 4 * 6
+
+    model = kerasloop.mix_in(keras.Model())
+    model.weight = model.add_weight((), keras.initializers.Constant(2))
+    model.state = model.add_weight((), keras.initializers.Constant(3), trainable=False)
+    model.compile({"default": Update(SGD(1.0), loss=carrying)})
+    assert model.fit_custom(X, engine=engine, verbose=0).history["loss"] == [30]
+    assert values([model.weight, model.state]) == [4 - (3 + 6), 6]
+
+
 def test_a_custom_loss_is_the_whole_objective():
     dense = layers.Dense(1, kernel_regularizer=keras.regularizers.L2(9.0), use_bias=False)
     model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), dense]))

@@ -11,6 +11,11 @@ from kerasloop import _keras
 from kerasloop.backend.jax.analysis import used_inputs
 from kerasloop.backend.jax.state import JaxScope, assign, flat
 from kerasloop.backend.protocol import Objectives
+from kerasloop.utils.scopes import GradientScope
+
+
+class _GradientScope(GradientScope, JaxScope):
+    """A `GradientScope` in which variables can be made."""
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -20,7 +25,7 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
     sharing: dict[int, list[str]] = {}
 
     def forward(values: list[Any]) -> tuple[list[Any], Any]:
-        with JaxScope(zip(distinct.values(), values, strict=True)) as scope:
+        with _GradientScope(zip(distinct.values(), values, strict=True)) as scope:
             objectives, rest = function()
         assigned.extend(scope.assigned.values())
         for name, objective in objectives.items():
@@ -58,7 +63,7 @@ def _transposed(linear: Any, index: int, primals: list[Any], totals: list[Any]) 
 
 
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
-    scope = JaxScope()
+    scope = _GradientScope()
 
     def forward(inputs: list[Any]) -> tuple[Any, list[Any]]:
         with scope:

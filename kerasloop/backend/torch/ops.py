@@ -7,12 +7,15 @@ import keras
 import torch
 
 from kerasloop.backend.protocol import Objectives
+from kerasloop.utils.scopes import GradientScope
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
     """Takes one backward pass for each distinct objective, and leaves every `.grad` alone."""
     with torch.enable_grad():
-        objectives, rest = function()
+        # `assign` works in place, and would spoil a value that the backward pass still needs.
+        with GradientScope() as scope:
+            objectives, rest = function()
         distinct = list({id(value): value for value in objectives.values()}.values())
         found: dict[str, Any] = {}
         for objective in distinct:
@@ -20,6 +23,10 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
             inputs = [variable.value for name in names for variable in variables[name]]
             each = iter(_backward(objective, inputs, retain_graph=objective is not distinct[-1]))
             found |= {name: [next(each) for _ in variables[name]] for name in names}
+    # All are copied first, since one variable's new value may be another's old one.
+    changes = [value.detach().clone() for value in scope.assigned_values()]
+    for variable, value in zip(scope.assigned.values(), changes, strict=True):
+        variable.assign(value)
     return found, rest
 
 
