@@ -121,16 +121,33 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         stride=rarely(3) or 1,
         replaces_fit=bool(rarely(True)),
     )
-    script = dataclasses.replace(script, **what_the_backend_needs(script))
-    return dataclasses.replace(script, **what_fit_needs(script))
+    return within_limits(script)
+
+
+def within_limits(script):
+    for needs in (what_the_backend_needs, what_fit_needs, what_the_backend_needs):
+        script = dataclasses.replace(script, **needs(script))
+    return script
 
 
 def what_the_backend_needs(script):
     changes = {}
-    if BACKEND != "tensorflow":  # Keras has lookups, records and float64 there alone.
+    if BACKEND != "tensorflow":  # Keras has these there alone.
+        changes["task"] = script.task.replace("unreduced", "summed")
         changes["lookup"] = None
         changes["container"] = script.container.replace("dataclass", "nested")
         changes["policy"] = script.policy.replace("float64", "float32")
+    is_sorted = BACKEND == "jax" and changes["container"] in ("dict", "nested")
+    if is_sorted and script.sequence:  # The model would take the tokens for its first part.
+        changes["container"] = "OrderedDict"
+    if BACKEND == "torch" and script.task == "binary" and script.bad in ("nan", "inf"):
+        changes["task"] = "labels"  # Its binary cross-entropy raises an error for NaN.
+    branches = script.options & {"scaling", "accumulation"} or script.policy == "mixed_float16"
+    loops = script.sequence in ("SimpleRNN", "GRU", "LSTM")
+    if BACKEND == "jax" and script.engine == "eager" and (branches or loops):
+        changes["engine"] = "xla"  # JAX would compile the branch or the loop again at every step.
+    if BACKEND == "torch" and script.source == "generator":
+        changes["stride"] = 1  # `fit` would lose a batch as it builds: a listed difference.
     if script.policy != "float32":  # A derivative on paper would round otherwise.
         changes["extras"] = script.extras - {"grad"}
     return changes

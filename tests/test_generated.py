@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import io
 import itertools
 import re
@@ -25,7 +26,7 @@ from scripts import (
     loop_of,
     model_of,
     script_from,
-    what_fit_needs,
+    within_limits,
 )
 
 import kerasloop
@@ -170,6 +171,8 @@ def acting(run, action, hook):
 
 
 def is_possible(script, action):
+    if BACKEND == "jax" and action.startswith("freeze") and action != "freeze_and_compile":
+        return False  # There `fit` fails on a layer that is frozen after its optimizer was built.
     if action == "lower_the_rate":
         return "schedule" not in script.options
     if action == "skip_the_rest_of_the_epoch":  # `fit` loses its place in these, or fails.
@@ -227,6 +230,8 @@ def on_one_engine(script):
 def comparison_from(random):
     script = on_one_engine(script_from(random))
     may_go_on = not (script.engine == "auto" and script.bad in ("nan", "inf") and script.bad_batch)
+    # On JAX, `fit` ends with the weights and their averages in one array, and cannot donate both.
+    may_go_on &= not (BACKEND == "jax" and "ema" in script.options)
     in_a_hook = [pair for pair in IN_A_HOOK if is_possible(script, pair[0])]
     between_calls = [action for action in BETWEEN_CALLS if is_possible(script, action)]
     return (
@@ -245,6 +250,7 @@ def test_fit_custom_trains_as_fit_does(number):
     def check(case):
         note(case)
         compare_with_fit(*case)
+        gc.collect()  # Or the threads of Grain that `fit` left, and compiled code, pile up.
 
     check()
 
@@ -296,7 +302,9 @@ def resume_from(random):
     # Keras's optimizers may fail on NaN in a sparse gradient.
     sequence = None if cause == "divergence" else script.sequence
     script = dataclasses.replace(script, source=source, sequence=sequence)
-    script = dataclasses.replace(script, **what_fit_needs(script))
+    if (BACKEND, script.task, cause) == ("torch", "binary", "divergence"):
+        script = dataclasses.replace(script, task="labels")  # Its loss raises an error for NaN.
+    script = within_limits(script)
     # No state after a NaN is saved, so the stop comes before it.
     script = dataclasses.replace(script, bad_batch=script.bad_batch or 7)
     last = script.bad_batch // 2 + 1 if script.bad else script.batches * RESUMED_EPOCHS
@@ -326,6 +334,7 @@ def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number, clock):
             compare_with_unbroken(*case, clock)
         finally:
             np.random.set_bit_generator(original)  # Hypothesis puts its state back.
+        gc.collect()
 
     check()
 

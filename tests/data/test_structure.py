@@ -31,13 +31,14 @@ def test_the_columns_of_a_csv_dataset_stay_in_place(tmp_path, engine):
 
 
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
-def test_a_step_sees_a_dict_in_the_order_in_which_it_was_written(kind):
+def test_a_step_sees_a_dict_in_the_order_that_fit_gives_it(kind):
     batch = kind(width=np.ones((2, 1)), age=np.full((2, 1), 100)), np.zeros(2)
     model = Columns()
     model.fit_custom(*batch, engine=FIT_ENGINE, verbose=0)
     model.compile()
     model.fit_custom(iter([batch]), engine=FIT_ENGINE, verbose=0)
-    assert model.trained() == [1, 1]
+    is_sorted = BACKEND == "jax" and kind is not collections.OrderedDict
+    assert model.trained() == [100 if is_sorted else 1] * 2
 
 
 @dataclasses.dataclass

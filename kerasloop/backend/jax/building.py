@@ -9,8 +9,9 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.backend.jax.state import JaxScope, state_variables
+from kerasloop.backend.jax.tensors import traced_batch
 from kerasloop.backend.shared import building
-from kerasloop.data.structure import flatten, unflatten
+from kerasloop.data.structure import flatten
 from kerasloop.mixin_state import MixinState
 
 
@@ -30,7 +31,7 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
 
     def call(leaves: list[Any]) -> None:
         with JaxScope():
-            function(unflatten(structure, iter(leaves)))
+            function(traced_batch(structure, leaves))
 
     try:
         jax.eval_shape(call, leaves)

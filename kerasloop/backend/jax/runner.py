@@ -129,11 +129,10 @@ class JaxRunner(BaseRunner):
     def _step_eagerly(self, block: Block, index: int) -> tuple[Any, list[Any], list[Any]]:
         """Returns the logs, the state's variables and their new values, and assigns nothing."""
         self._cache(block, index)
-        leaves = tensors.leaves_at(block, index, self._source)
         for _ in range(_MOST_TRACES):
             step = Step(self._model, self._method, [])
             with self._checking_scaling():
-                logs, values = step(block.spec.structure, *step.values(), leaves)
+                logs, values = step(*step.values(), self._batch_at(block, index))
             mark_built(self._model)
             if step.is_current():
                 break

@@ -11,6 +11,7 @@ from jax.experimental.sparse import BCOO
 from kerasloop.backend.shared.runner import has_strings, strings_error
 from kerasloop.data.block import Block
 from kerasloop.data.source import Source
+from kerasloop.data.structure import Structure, unflatten
 
 
 def is_composite(value: Any) -> bool:
@@ -30,6 +31,11 @@ def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> BCOO:
 
 def to_components(value: Any) -> list[Any]:
     return [value.indices, value.data] if is_composite(value) else [value]
+
+
+def traced_batch(structure: Structure, leaves: list[Any]) -> Any:
+    """Returns the batch as a compiled `fit` or `predict` sees it: JAX sorts each dict's keys."""
+    return jax.tree.map(lambda leaf: leaf, unflatten(structure, iter(leaves)))
 
 
 def leaves_at(block: Block, index: int, source: Source) -> list[Any]:

@@ -1,6 +1,5 @@
 """A step that is traced once for a shape of batch, and compiled into a loop over a block."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +18,9 @@ from kerasloop.backend.jax.state import (
     refuse_outsiders,
     state_variables,
 )
+from kerasloop.backend.jax.tensors import traced_batch
 from kerasloop.backend.protocol import flat_logs
 from kerasloop.data.block import BatchSpec
-from kerasloop.data.structure import Structure, unflatten
 from kerasloop.utils.checks import listed
 
 _MOST_LOGGED_NUMBERS = 4096  # A loop keeps the logs of every step.
@@ -46,13 +45,13 @@ class Step:
     def values(self) -> tuple[list[Any], list[Any]]:
         return [v.value for v in self.variables], [v.value for v in self.read]
 
-    def __call__(self, structure: Structure, values: Any, read: Any, leaves: Any) -> Any:
+    def __call__(self, values: Any, read: Any, batch: Any) -> Any:
         """Returns the logs, and the values of the state as it then is, with any new variables."""
         model, each = self._model, iter(values)
         state = tuple([next(each) for _ in group] for group in self._groups)
         watch = Watch(zip(self.variables + self.read, [*values, *read], strict=True))
         with watch.over(model):
-            result = getattr(model, self._method)(state, unflatten(structure, iter(leaves)))
+            result = getattr(model, self._method)(state, batch)
             logs, values = self._checked(result)
             logs = jax.tree.map(lambda log: getattr(log, "value", log), flat_logs(logs))
         variables = flat(self._present_groups())
@@ -91,8 +90,10 @@ class TracedStep:
     def __init__(self, step: Step, spec: BatchSpec, leaves: list[Any]) -> None:
         self.step = step
         self._capacity = spec.capacity
-        trace = jax.make_jaxpr(functools.partial(step, spec.structure), return_shape=True)
-        self._jaxpr, self._outputs = trace(*step.values(), leaves)
+        self._jaxpr, self._outputs = jax.make_jaxpr(
+            lambda values, read, leaves: step(values, read, traced_batch(spec.structure, leaves)),
+            return_shape=True,
+        )(*step.values(), leaves)
         self._logs = self._outputs[0]
         self.log_names = list(self._logs)
         is_brief = sum(log.size for log in jax.tree.leaves(self._logs)) <= _MOST_LOGGED_NUMBERS
