@@ -233,6 +233,8 @@ def comparison_from(random):
     # On JAX, `fit` ends with the weights and their averages in one array, and cannot donate both.
     may_go_on &= not (BACKEND == "jax" and "ema" in script.options)
     in_a_hook = [pair for pair in IN_A_HOOK if is_possible(script, pair[0])]
+    if BACKEND == "jax":  # There `fit` would put the state of the old step into the new one.
+        in_a_hook.remove(("freeze_and_compile", "epoch_end"))
     between_calls = [action for action in BETWEEN_CALLS if is_possible(script, action)]
     return (
         script,

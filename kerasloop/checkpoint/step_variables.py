@@ -12,7 +12,7 @@ from kerasloop.backend import backend
 from kerasloop.backend.protocol import Effects, Runner
 from kerasloop.checkpoint.schema import Variables
 from kerasloop.mixin_state import MixinState
-from kerasloop.updates.optimizers import weights_and_optimizer_state
+from kerasloop.updates.optimizers import untracked_variables, weights_and_optimizer_state
 from kerasloop.updates.variables import GLOBAL_SEED, metric_variables
 from kerasloop.utils.checks import listed, warn
 
@@ -49,7 +49,7 @@ class StepVariables:
             )
 
     def warn_of_unsaved(self) -> None:
-        effects = self._effects(self._mixin.step_variables())
+        effects = self._effects(self._held())
         if effects.stateful_random:
             warn(
                 "A resume will not be exact: the step draws from TensorFlow's "
@@ -65,12 +65,17 @@ class StepVariables:
                 f"Make them attributes of the model{or_compile}."
             )
 
+    def _held(self) -> dict[str, Any]:
+        # A trace shows these among its effects. A watched step does not, if it overflows.
+        untracked = untracked_variables(self._mixin.model) if self._runner.runs_python else []
+        return self._mixin.step_variables() | {f"optimizer/{i}": v for i, v in enumerate(untracked)}
+
     def _effects(self, held: dict[str, Any]) -> Effects:
         weights = weights_and_optimizer_state(self._mixin.model)
         return self._runner.effects(known=[*weights, *held.values()])
 
     def _by_key(self) -> dict[str, Any]:
-        held = self._mixin.step_variables()
+        held = self._held()
         _, changed, read_only, _ = self._effects(held)
         return (
             {key: v for key, v in held.items() if not key.startswith("metric/")}

@@ -29,6 +29,15 @@ def weights_and_optimizer_state(model: keras.Model) -> list[keras.Variable]:
     return [*model.weights, *(v for one in attribute_optimizers(model) for v in one.variables)]
 
 
+def untracked_variables(model: keras.Model) -> list[keras.Variable]:
+    """Returns the variables that optimizers hold and do not list: Nadam's, inside a loss scaler."""
+    inner = [member for optimizer in all_optimizers(model) for member in members(optimizer)]
+    known = set(map(id, weights_and_optimizer_state(model)))
+    held = (value for one in inner for _, value in sorted(vars(unwrapped(one)).items()))
+    found = {id(value): value for value in held if isinstance(value, keras.Variable)}
+    return [variable for key, variable in found.items() if key not in known]
+
+
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 

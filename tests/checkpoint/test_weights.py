@@ -3,7 +3,7 @@
 import keras
 import pytest
 import runs
-from helpers import EAGER, FIT_ENGINE, FIT_ENGINES, regression
+from helpers import EAGER, FIT_ENGINE, FIT_ENGINES, regression, two_layers
 
 from kerasloop import mix_in
 
@@ -34,6 +34,19 @@ def test_weights_that_their_owner_saves_in_its_own_way_resume_exactly(tmp_path, 
             body.enable_lora(2)
         model.compile("adam", "mse")
         history = model.fit_custom(X, Y, 10, epochs, checkpoint=folder, **EAGER)
+        return runs.outcome(model, history)
+
+    train(1, tmp_path)
+    assert train(2, tmp_path) == train(2, None)
+
+
+@pytest.mark.parametrize("engine", FIT_ENGINES)
+def test_a_variable_that_a_loss_scaler_hides_comes_back(tmp_path, engine):
+    def train(epochs, folder):
+        scaled = keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(), 2.0**127)
+        model = two_layers(optimizer=scaled)  # Its first steps overflow, and skip the variable.
+        history = model.fit_custom(X, Y, 4, epochs, 0, checkpoint=folder, engine=engine)
+        assert 0 < int(scaled.inner_optimizer.iterations) < 5 * epochs
         return runs.outcome(model, history)
 
     train(1, tmp_path)

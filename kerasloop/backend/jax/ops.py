@@ -36,7 +36,7 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 
     primals = [variable.value for variable in distinct.values()]
     totals, linear, (rest, masks, changes) = jax.linearize(forward, primals, has_aux=True)
-    found = {}
+    found: dict[str, Any] = {}
     for index, names in enumerate(sharing.values()):
         each = dict(zip(distinct, _transposed(linear, index, primals, totals), strict=True))
         found |= {name: [each[id(variable)] for variable in variables[name]] for name in names}

@@ -64,7 +64,8 @@ class JaxRunner(BaseRunner):
         traced = self._traced = self._trace(block, start)
         stop = stop if traced.loops else start + 1
         call = traced.prepare(self._inputs(traced, block, start), start, stop, halts_on_nan)
-        started, results = time.perf_counter(), []
+        results: list[Any] = []
+        started = time.perf_counter()
 
         def run() -> BlockLogs:
             count, table = jax.device_get(results.pop())

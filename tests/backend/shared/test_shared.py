@@ -82,6 +82,21 @@ def test_a_distribution_is_refused_by_name(tmp_path):
         library.distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_freezing_and_compiling_in_a_hook_equals_two_calls_of_fit(engine):
+    def freeze(model):
+        model.get_layer("body").trainable = False
+        model.compile("adam", "mse")
+
+    model, plain = two_layers(), two_layers(mixed=False)
+    hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch or freeze(model))
+    model.fit_custom(X, Y, 2, 2, 0, [hook], shuffle=False, engine=engine)
+    for _ in range(2):
+        plain.fit(X, Y, 2, 1, 0, shuffle=False)
+        freeze(plain)
+    assert_close(model, plain)
+
+
 def annealed(epochs, folder, engine, size=1):
     """A callback changes a variable that the loss reads, and that the model does not hold."""
     weight = keras.Variable(np.ones(size, "float32"), trainable=False, name="weight")
