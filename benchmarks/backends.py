@@ -4,14 +4,19 @@ It needs no TensorFlow. Ratios are times faster than default `fit`.
 """
 
 import argparse
+import collections
+import functools
 import importlib.metadata
 import time
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import models
 import numpy as np
-from measuring import Ratio, check_same_work, row, table
+from measuring import Ratio, check_same_work, row, table, timed
 
+IS_JAX = keras.config.backend() == "jax"
 WORKLOADS = {
     "tabular": models.TABULAR,
     "mlp": models.MLP,
@@ -33,6 +38,24 @@ class Stopwatch(keras.callbacks.Callback):
         self.seconds = time.perf_counter() - self.started
 
 
+def bare_loop(workload: models.Workload) -> Callable[[], Any]:
+    """Returns the least that JAX can do: Keras's step, scanned over batches on the device."""
+    import jax
+
+    model, size = workload.model(mixed=False), workload.batch_size
+    model.fit(*workload.data(1), size, verbose=0)
+    weights = model.trainable_variables, model.non_trainable_variables
+    groups = [*weights, model.optimizer.variables, model.metrics_variables]
+    state = [[variable.value for variable in group] for group in groups]
+    batches = jax.device_put([rows.reshape(-1, size, *rows.shape[1:]) for rows in workload.data()])
+
+    def step(state: list[Any], batch: list[Any]) -> tuple[list[Any], None]:
+        return list(map(list, model.train_step(state, tuple(batch))[1])), None
+
+    scan = jax.jit(functools.partial(jax.lax.scan, step))
+    return lambda: jax.block_until_ready(scan(state, batches))
+
+
 def measure(name: str, rounds: int) -> None:
     workload = WORKLOADS[name]
     sides = {
@@ -41,12 +64,15 @@ def measure(name: str, rounds: int) -> None:
         "fit_custom": workload.model(mixed=True),
     }
     data, watches = workload.data(), {side: Stopwatch() for side in sides}
-    seconds: dict[str, list[float]] = {side: [] for side in sides}
+    bare = bare_loop(workload) if IS_JAX else None
+    seconds = collections.defaultdict(list)
     for _ in range(rounds + 1):
         for side, model in sides.items():
             fit = model.fit_custom if side == "fit_custom" else model.fit
             fit(*data, workload.batch_size, callbacks=[watches[side]], verbose=0)
             seconds[side].append(watches[side].seconds)
+        if bare:
+            seconds["bare"].append(timed(bare))
     steps = [int(model.optimizer.iterations) for model in sides.values()]
     check_same_work(name, steps, [watch.loss for watch in watches.values()])
     default, *others = (turns[1:] for turns in seconds.values())  # The first turn warms up.
@@ -60,6 +86,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     arguments, backend = parser.parse_args(), keras.config.backend()
     print(f"Keras {keras.__version__}, {backend} {importlib.metadata.version(backend)}")
-    table("row", "`fit`, ms a step", "tuned `fit`", "`fit_custom`")
+    table("row", "`fit`, ms a step", "tuned `fit`", "`fit_custom`", *["bare loop"] * IS_JAX)
     for name in arguments.rows:
         measure(name, arguments.rounds)

@@ -19,7 +19,11 @@ def when(condition: Any, action: Callable[[], Any]) -> None:
         return
     traced, variables = _trace(action)
     before = [variable.value for variable in variables]
-    assign(variables, jax.lax.cond(condition, jaxpr_as_fun(traced), lambda: before))
+    if suits_loop(traced):
+        assign(variables, jax.lax.cond(condition, jaxpr_as_fun(traced), lambda: before))
+    else:  # To compute at every step costs less than a branch would.
+        pairs = zip(jaxpr_as_fun(traced)(), before, strict=True)
+        assign(variables, [jnp.where(condition, new, old) for new, old in pairs])
 
 
 def repeat(times: int, action: Callable[[], Any]) -> None:

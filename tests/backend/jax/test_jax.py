@@ -106,8 +106,8 @@ def test_one_compiled_loop_serves_every_length_of_block_and_every_call(caplog):
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about CPUs")
-@pytest.mark.parametrize("repeat", [1, 3])
-def test_a_convolution_runs_outside_any_loop_and_trains_as_in_fit(caplog, repeat):
+@pytest.mark.parametrize(("every", "repeat"), [(1, 1), (1, 3), (2, 2)])
+def test_a_convolution_runs_outside_any_loop_and_trains_as_in_fit(caplog, every, repeat):
     def make(optimizer):
         keras.utils.set_random_seed(0)
         stack = [keras.Input((3, 1)), layers.Conv1D(1, 3), layers.Flatten()]
@@ -115,10 +115,11 @@ def test_a_convolution_runs_outside_any_loop_and_trains_as_in_fit(caplog, repeat
         model.compile(optimizer, "mse")
         return model
 
-    model, plain = make({"default": Update("sgd", repeat=repeat)}), make("sgd")
+    model, plain = make({"default": Update("sgd", every=every, repeat=repeat)}), make("sgd")
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         model.fit_custom(X[..., None], Y, 1, shuffle=False, verbose=0)
-    plain.fit(*(np.repeat(a, repeat, axis=0) for a in (X[..., None], Y)), 1, 1, 0, shuffle=False)
+    due = (np.repeat(rows[::every], repeat, axis=0) for rows in (X[..., None], Y))
+    plain.fit(*due, batch_size=1, shuffle=False, verbose=0)
     assert ["_once" in text for text in compiles(caplog)] == [True]
     assert_close(model, plain)
 
