@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, code_of
+from helpers import BACKEND, ROOT, code_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The page on other tools is run among their tests.
@@ -13,6 +13,8 @@ WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "tools.md"
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs_and_trains(page, tmp_path, monkeypatch, capsys):
+    if page.name == "distribution.md" and BACKEND != "tensorflow":
+        pytest.skip("is about tensorflow")
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
     assert "Epoch 1" in capsys.readouterr().out

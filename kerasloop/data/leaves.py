@@ -41,9 +41,9 @@ def _tf_composite(value: Any) -> str | None:
 
 def _from_torch(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu()
-    return (
-        tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
-    ).numpy()  # NumPy has none.
+    if "bfloat16" in str(tensor.dtype):  # NumPy has none.
+        tensor = tensor.float()
+    return tensor.numpy()
 
 
 def _is_column(value: Any) -> bool:
