@@ -198,6 +198,8 @@ board_batches = getter("_global_train_batch")
 
 # They have looked for `optimizer.optimizers` since this class came, in Keras 3.15.
 CALLBACKS_KNOW_SEVERAL_OPTIMIZERS = hasattr(keras.optimizers, "MultiOptimizer")
+# Before Keras 3.12, its step on JAX reads shardings that only `fit` records.
+JAX_STEP_NEEDS_FIT = hasattr(keras.Model, "_enforce_jax_state_sharding")
 
 
 def is_monitor(callback: keras.callbacks.Callback) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 
 import keras
 
-TESTED_VERSIONS = "Keras 3.11 to 3.16 and TensorFlow 2.18 to 2.22, JAX 0.10 or PyTorch 2.13"
+TESTED_VERSIONS = (
+    "Keras 3.11 to 3.16 and TensorFlow 2.18 to 2.22, JAX 0.7 to 0.10 or PyTorch 2.9 to 2.13"
+)
 
 
 class PrivateNameError(RuntimeError):

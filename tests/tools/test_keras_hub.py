@@ -9,7 +9,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import Crash, Kill, assert_close, raising, saved_step, user_warnings, values
+from helpers import (
+    BACKEND,
+    FIT_ENGINE,
+    Crash,
+    Kill,
+    assert_close,
+    raising,
+    saved_step,
+    user_warnings,
+    values,
+)
 from keras_hub import models
 
 import kerasloop
@@ -40,7 +50,7 @@ def text_parts(dropout):
     return models.DistilBertBackbone(len(vocabulary), 1, 2, 4, 8, dropout, 8), tokenizer
 
 
-def text_task(dropout=0.1):
+def text_task(dropout=0.1 * (BACKEND != "torch")):  # There `fit` would draw other masks.
     backbone, tokenizer = text_parts(dropout)
     preprocessor = models.DistilBertTextClassifierPreprocessor(tokenizer, sequence_length=8)
     return compiled(models.DistilBertTextClassifier(backbone, 2, preprocessor, dropout=dropout))
@@ -54,7 +64,8 @@ def compiled(task, optimizer=None):
 
 
 def mixed(task):
-    kerasloop.mix_in(task).jit_compile = False  # XLA would draw other dropout masks than `fit`.
+    # On TensorFlow, XLA would draw other dropout masks than `fit`.
+    kerasloop.mix_in(task).jit_compile = BACKEND == "jax"
     return task
 
 
@@ -188,7 +199,7 @@ def hiding_its_seed():
     [(masked_lm, [TEXTS], "draws from"), (hiding_its_seed, [IMAGES, LABELS], "changes variables")],
 )
 def test_randomness_that_cannot_be_saved_is_warned_of(tmp_path, make, data, cause):
-    model = mixed(make())
+    model, cause = mixed(make()), cause if BACKEND == "tensorflow" else "draws from a generator"
     with pytest.warns(UserWarning, match=f"not be exact: the task's preprocessing {cause}"):
         history = model.fit_custom(*data, checkpoint=tmp_path, verbose=0)
     assert np.isfinite(history.history["loss"][0])
@@ -247,14 +258,14 @@ class Inverting(models.ImageClassifier):
 
 def test_replace_fit_preprocesses_once_below_an_overriding_fit():
     expected, model = image_task(kind=Inverting), image_task(kind=Inverting)
-    model = compiled(copy.deepcopy(kerasloop.replace_fit(model, engine="graph")))
+    model = compiled(copy.deepcopy(kerasloop.replace_fit(model, engine=FIT_ENGINE)))
     # These are KerasHub's places for the batch size, the weights and the validation data.
     arguments = IMAGES, LABELS, 4, LABELS + 0.5, (IMAGES, LABELS)
     options = {"epochs": 2, "shuffle": False, "verbose": 0}
     with user_warnings() as warned:
         history = model.fit(*arguments, **options)
     assert_close(history, expected.fit(*arguments, **options), tolerance=1e-4)
-    assert (history.engine, warned) == ("graph", [])
+    assert (history.engine, warned) == (FIT_ENGINE, [])
     with pytest.warns(UserWarning, match=r"`Inverting\.fit`"):
         model.fit_custom(IMAGES, LABELS, verbose=0)
 

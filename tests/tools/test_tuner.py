@@ -3,7 +3,7 @@
 import keras
 import keras_tuner
 import pytest
-from helpers import assert_close, regression, two_layers
+from helpers import FIT_ENGINE, assert_close, regression, two_layers
 
 import kerasloop
 
@@ -17,7 +17,7 @@ def with_rate(rate):
 
 
 def build(hp):
-    return kerasloop.replace_fit(with_rate(hp.Choice("rate", [0.0, 0.05])), engine="graph")
+    return kerasloop.replace_fit(with_rate(hp.Choice("rate", [0.0, 0.05])), engine=FIT_ENGINE)
 
 
 def test_the_objective_may_come_from_a_named_set(tmp_path, blocks):

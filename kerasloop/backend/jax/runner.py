@@ -28,6 +28,8 @@ def make_cluster(model: keras.Model) -> Cluster:
             "On JAX, `fit_custom` trains in one process on one device. It cannot run on several "
             "hosts, or under `keras.distribution`."
         )
+    if _keras.JAX_STEP_NEEDS_FIT:
+        raise RuntimeError(f"On JAX, `fit_custom` needs Keras 3.12. This is {keras.__version__}.")
     if keras.config.is_nnx_enabled():
         raise ValueError("`fit_custom` does not support Flax NNX. Unset `KERAS_NNX_ENABLED`.")
     return Cluster(1)
