@@ -63,9 +63,13 @@ class CompositeRows:
 
     def __init__(self, array: Any) -> None:
         self.shape = array.shape
-        self._array = array.tocsr() if is_scipy(array) else _keras.sliceable(array)
+        if hasattr(array, "index_select"):  # Torch's takes no slice.
+            numbers = keras.ops.arange(len(array), dtype="int64").to(array.device)
+            self._take = lambda rows: array.index_select(0, numbers[rows])
+        else:
+            self._take = (array.tocsr() if is_scipy(array) else _keras.sliceable(array)).__getitem__
 
     def __getitem__(self, rows: slice | np.ndarray) -> Any:
-        leaf = as_leaf(self._array[rows])
+        leaf = as_leaf(self._take(rows))
         is_float = keras.backend.is_float_dtype(leaf.dtype)
         return keras.ops.cast(leaf, keras.config.floatx()) if is_float else leaf

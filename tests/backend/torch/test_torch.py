@@ -69,6 +69,15 @@ def test_it_resumes_bit_for_bit_from_a_shuffled_loader(tmp_path, stop):
     assert warned == []
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_sparse_tensor_trains_as_its_dense_form(shuffle):
+    def train(x):
+        model = two_layers()
+        return model, model.fit_custom(x, Y, 8, 2, 0, shuffle=shuffle, validation_split=0.2)
+
+    assert_close(train(torch.tensor(X).relu().to_sparse()), train(X.clip(0)))
+
+
 def shuffled():
     torch.manual_seed(0)
     return DataLoader(torch.arange(9.0)[:, None], shuffle=True)
