@@ -309,7 +309,8 @@ def resume_from(random):
     script = within_limits(script)
     # No state after a NaN is saved, so the stop comes before it.
     script = dataclasses.replace(script, bad_batch=script.bad_batch or 7)
-    last = script.bad_batch // 2 + 1 if script.bad else script.batches * RESUMED_EPOCHS
+    earliest = script.bad_batch // (2 if source == "generator" else 1)  # That drops batches.
+    last = earliest // 2 + 1 if script.bad else script.batches * RESUMED_EPOCHS
     step = random.randrange(1, last)
     if cause == "divergence":  # The hook that causes it is called only once in a stride.
         step = max(script.stride, step - step % script.stride)
