@@ -315,7 +315,8 @@ class Table(keras.Metric):
         self.sums.assign_add(ops.matmul(ops.transpose(pair), pair) / 100)
 
     def result(self):
-        return {"products": self.sums + 0, "trace": ops.trace(self.sums.value)}
+        products = self.sums + 0
+        return {"products": products, "trace": ops.trace(products)}
 
 
 Task = collections.namedtuple("Task", "heads targets options")
