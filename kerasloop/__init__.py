@@ -2,6 +2,7 @@
 
 from kerasloop import callbacks
 from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.data.zip import Zip
 from kerasloop.diagnostics.plots import plot_history
 from kerasloop.mixing import mix_in
 from kerasloop.model import CustomFitModel
@@ -15,6 +16,7 @@ __all__ = [
     "Checkpoint",
     "CustomFitModel",
     "Update",
+    "Zip",
     "__version__",
     "callbacks",
     "grad",

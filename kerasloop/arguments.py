@@ -1,4 +1,4 @@
-"""The arguments of `fit_custom`, checked."""
+"""The arguments of `fit_custom` and `evaluate_custom`, checked."""
 
 import dataclasses
 import math
@@ -16,6 +16,7 @@ from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, listed, warn
 
 _NO_EPOCH_LIMIT = 2**31 - 1  # Callbacks expect an int.
+_VERBOSITIES = ("auto", 0, 1, 2)
 
 
 @dataclasses.dataclass
@@ -26,7 +27,10 @@ class ValidationSet:
     data: Any
     steps: int | None
     batch_size: int | None
-    frequency: int | frozenset[int]
+    frequency: int | frozenset[int] = 1
+
+    def expected_steps(self, pass_length: int | None) -> int | None:
+        return min(filter(None, (self.steps, pass_length)), default=None)
 
     def is_due(self, epoch: int) -> bool:
         if isinstance(self.frequency, int):
@@ -36,7 +40,7 @@ class ValidationSet:
 
 @dataclasses.dataclass
 class Arguments:
-    """The arguments of one call."""
+    """The arguments of one call of `fit_custom`."""
 
     x: Any
     y: Any
@@ -68,7 +72,7 @@ class Arguments:
         self.epochs = checks.check_optional_int("epochs", self.epochs, least=0)
         self.initial_epoch = checks.check_int("initial_epoch", self.initial_epoch, least=0)
         self.max_time = checks.check_seconds("max_time", self.max_time)
-        checks.check_choice("verbose", self.verbose, ("auto", 0, 1, 2))
+        checks.check_choice("verbose", self.verbose, _VERBOSITIES)
         checks.check_choice("shuffle", self.shuffle, (True, False, "batch", None))
         _check_engine(self.engine)
         self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
@@ -112,32 +116,55 @@ class Arguments:
     def validation_sets(self) -> list[ValidationSet]:
         data = self.validation_data
         sets: dict[Any, Any] = {} if data is None and not self.splits else {None: data}
-        if isinstance(data, Mapping) and _names_sets(data):
+        if isinstance(data, Mapping) and _names_sets("validation_data", data):
             sets = dict(data)
-        steps = self._by_set("validation_steps", sets, None, _step_count)
-        sizes = self._by_set("validation_batch_size", sets, None, checks.check_optional_int)
-        frequencies = self._by_set("validation_freq", sets, 1, _frequency)
+
+        def by_set(argument: str, check: Any, default: Any = None) -> dict[Any, Any]:
+            value = getattr(self, argument)
+            return checks.by_name(argument, value, sets, "validation sets", check, default)
+
+        steps = by_set("validation_steps", _step_count)
+        sizes = by_set("validation_batch_size", checks.check_optional_int)
+        frequencies = by_set("validation_freq", _frequency, default=1)
         return [
             ValidationSet(name, one, steps[name], sizes[name] or self.batch_size, frequencies[name])
             for name, one in sets.items()
         ]
-
-    def _by_set(self, argument: str, sets: Any, default: Any, check: Any) -> dict[Any, Any]:
-        value = getattr(self, argument)
-        if not isinstance(value, Mapping):
-            return dict.fromkeys(sets, check(argument, value))
-        if unknown := [name for name in value if name is None or name not in sets]:
-            raise ValueError(
-                f"The keys of `{argument}` must name validation sets: "
-                f"{listed(filter(None, sets))}. Received: {listed(unknown)}"
-            )
-        return {name: check(f"{argument}[{name!r}]", value.get(name, default)) for name in sets}
 
     def _obey_debug_limit(self, name: str, limit: int | None) -> None:
         value = getattr(self, name)
         if limit and (value is None or value > limit):
             warn(f"Limiting {name} to {limit}, as Keras's configuration says.")
             setattr(self, name, limit)
+
+
+@dataclasses.dataclass
+class EvaluationArguments:
+    """The arguments of one call of `evaluate_custom`."""
+
+    x: Any
+    y: Any
+    batch_size: Any
+    verbose: Any
+    sample_weight: Any
+    steps: Any
+    callbacks: Any
+    engine: Any
+
+    def __post_init__(self) -> None:
+        checks.check_choice("verbose", self.verbose, _VERBOSITIES)
+        _check_engine(self.engine)
+
+    def sets(self) -> list[ValidationSet]:
+        sets: dict[Any, Any] = {None: (self.x, self.y, self.sample_weight)}
+        is_alone = self.y is None and self.sample_weight is None
+        if is_alone and isinstance(self.x, Mapping) and _names_sets("x", self.x):
+            sets = dict(self.x)
+        steps = checks.by_name("steps", self.steps, sets, "sets", _step_count)
+        sizes = checks.by_name(
+            "batch_size", self.batch_size, sets, "sets", checks.check_optional_int
+        )
+        return [ValidationSet(name, one, steps[name], sizes[name]) for name, one in sets.items()]
 
 
 def _check_engine(engine: Any) -> None:
@@ -152,19 +179,16 @@ def _check_engine(engine: Any) -> None:
     checks.check_choice("engine", engine, offered)
 
 
-def _names_sets(data: Mapping[Any, Any]) -> bool:
+def _names_sets(argument: str, data: Mapping[Any, Any]) -> bool:
     sets = [name for name, value in data.items() if isinstance(value, tuple) or is_stream(value)]
     if not data or 0 < len(sets) < len(data):
         raise ValueError(
-            "`validation_data` as a dict must hold only sets (tuples, or sources of batches) or "
+            f"`{argument}` as a dict must hold only sets (tuples, or sources of batches) or "
             f"only arrays (named inputs). Received the sets {listed(sets)} and the arrays "
             f"{listed(name for name in data if name not in sets)}. Write `(x,)` for a set that "
             "has no targets."
         )
-    if bad := [key for key in sets if not (isinstance(key, str) and key and key.isprintable())]:
-        raise ValueError(
-            f"The names in `validation_data` must be printable strings. Received: {listed(bad)}"
-        )
+    checks.check_keys(argument, sets)
     return bool(sets)
 
 

@@ -9,7 +9,9 @@ import keras
 
 from kerasloop.data.resumable import Leftover
 from kerasloop.updates import variables
+from kerasloop.updates.group import has_group
 from kerasloop.updates.step import UpdateStep
+from kerasloop.utils.introspection import is_overridden
 
 T = TypeVar("T")
 
@@ -24,9 +26,9 @@ class MixinState:
     model: keras.Model
     jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
     update_step: UpdateStep | None = None  # Made by `updates`.
-    built_step: UpdateStep | None = None  # The last that was built for Keras's `fit`.
     traces: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    leftover: tuple[Any, Leftover] | None = None  # With the one-shot iterator that it is of.
+    # Each with the one-shot iterator that it is of.
+    leftovers: list[tuple[Any, Leftover]] = dataclasses.field(default_factory=list)
     is_training: bool = False
     fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
     warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
@@ -57,9 +59,21 @@ class MixinState:
     def step_variables(self) -> dict[str, Any]:
         return variables.step_variables(self.model, self.metrics())
 
+    def check_testable(self) -> None:
+        if has_group(self.model) and not is_overridden(self.model, "test_step"):
+            self.updates().check_testable()
+
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Lets an evaluation use the metrics and the seeds, and then gives them back."""
+    def testing(self, keeps_state: bool) -> Iterator[None]:
+        """Surrounds an evaluation. If it `keeps_state`, the metrics and seeds are put back."""
+        with (
+            self._keeping_state() if keeps_state else contextlib.nullcontext(),
+            self.updates().testing() if has_group(self.model) else contextlib.nullcontext(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _keeping_state(self) -> Iterator[None]:
         metrics = variables.metric_variables(self.metrics()).values()
         with variables.preserved([*metrics, *variables.seed_variables(self.model).values()]):
             try:

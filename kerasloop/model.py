@@ -12,11 +12,12 @@ from typing import Any
 import keras
 
 from kerasloop import _keras
-from kerasloop.arguments import Arguments
+from kerasloop.arguments import Arguments, EvaluationArguments
 from kerasloop.backend import backend
 from kerasloop.callbacks.adapters.older_keras import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.diagnostics.tracebacks import filter_traceback
+from kerasloop.loop.evaluate import evaluate
 from kerasloop.loop.fit import fit
 from kerasloop.mixin_state import state_of
 from kerasloop.updates.building import build_layers_from_config, layer_build_configs
@@ -104,8 +105,8 @@ class CustomFitModel:
         """Trains the model. Takes every argument of `fit`, in the same order.
 
         Args:
-            x: Anything that `fit` takes, any iterator or iterable of batches, or a function that
-                returns one and is called again for each pass.
+            x: Anything that `fit` takes, any iterator or iterable of batches, a function that
+                returns one and is called again for each pass, or a `kerasloop.Zip` of several.
             y: Targets, if `x` is arrays.
             batch_size: Rows in a batch of arrays. Defaults to 32, or follows from
                 `steps_per_epoch`.
@@ -136,12 +137,46 @@ class CustomFitModel:
                 for data that depends on the model.
 
         Returns:
-            A `keras.callbacks.History`, whose `engine` names the engine that ran.
+            A `keras.callbacks.History`, whose `engine` names the engine that ran, and whose
+            `rows` are a dict of logs for each epoch.
         """
         given = locals()
         backend()  # Refuses one that is not supported.
         arguments = {field.name: given[field.name] for field in dataclasses.fields(Arguments)}
         return fit(state_of(self), Arguments(**arguments))
+
+    @filter_traceback
+    def evaluate_custom(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | Mapping[str, int | None] | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | Mapping[str, int | None] | None = None,
+        callbacks: Any = None,
+        *,
+        engine: str = "auto",
+    ) -> dict[str, Any]:
+        """Evaluates the model in blocks of steps, as `fit_custom` validates it.
+
+        Args:
+            x: Anything that `fit_custom` takes, or `{name: data}` as in its `validation_data`.
+            y: Targets, if `x` is arrays.
+            batch_size: Rows in a batch of arrays, or a dict of that by set. Defaults to 32, or
+                follows from `steps`.
+            verbose: 0 prints nothing, 1 or `"auto"` a live bar and a line a set, 2 the lines.
+            sample_weight: Weights of the rows, if `x` is arrays.
+            steps: The most batches to use, or a dict of that by set. Defaults to one pass.
+            callbacks: Keras callbacks. Their test hooks fire once a set.
+            engine: As in `fit_custom`.
+
+        Returns:
+            What `evaluate(return_dict=True)` does. For named sets the keys are `<name>_<metric>`.
+        """
+        backend()  # Refuses one that is not supported.
+        data = x, y, batch_size, verbose, sample_weight, steps, callbacks, engine
+        return evaluate(state_of(self), EvaluationArguments(*data))
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +212,7 @@ class CustomFitModel:
 
     @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls each loss once with `training=False`, or is the inherited step."""
+        """Calls each validated loss once with `training=False`, or is the inherited step."""
         if self._runs_updates("test_step"):
             return backend().call_step(self, state_of(self).updates().test, *args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)
@@ -185,12 +220,12 @@ class CustomFitModel:
     @filter_traceback
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
-        return self._aside(self._adapted("evaluate"), *args, **kwargs)
+        return self._testing(self._adapted("evaluate"), *args, **kwargs)
 
     @filter_traceback
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As in Keras. During `fit_custom`, it leaves training's metrics and seeds alone."""
-        return self._aside(self._inherited().test_on_batch, *args, **kwargs)
+        return self._testing(self._inherited().test_on_batch, *args, **kwargs)
 
     if not _keras.CALLBACKS_KNOW_SEVERAL_OPTIMIZERS:
 
@@ -215,10 +250,7 @@ class CustomFitModel:
     @property
     def metrics(self) -> list[keras.Metric]:
         metrics, step = self._inherited().metrics, state_of(self).update_step
-        compiled = _keras.compiled_metrics(self) if step and not step.has_compiled_loss else None
-        if compiled and not compiled.built:
-            return [metric for metric in metrics if metric is not compiled]
-        return metrics
+        return step.listed_metrics(metrics) if step else metrics
 
     @property
     def metrics_variables(self) -> list[keras.Variable]:
@@ -231,8 +263,8 @@ class CustomFitModel:
             tracker.reset_state()
 
     def get_metrics_result(self) -> dict[str, Any]:
-        results, step = self._inherited().get_metrics_result(), state_of(self).update_step
-        return step.results(results) if step else results
+        read, step = self._inherited().get_metrics_result, state_of(self).update_step
+        return step.results(read) if step else read()
 
     def _get_metrics_result_or_logs(self, logs: Any) -> Any:
         """Keras's hook for an epoch's logs. Leaves out those of updates that never ran in it."""
@@ -315,7 +347,7 @@ class CustomFitModel:
         drives_itself = name == "test_step" and is_overridden(self, "train_step")
         return not drives_itself or any(update.loss for update in self.optimizer.updates.values())
 
-    def _aside(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _testing(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         mixin = state_of(self)
-        with mixin.evaluating() if mixin.is_training else contextlib.nullcontext():
-            return evaluate(*args, **kwargs)
+        with mixin.testing(keeps_state=mixin.is_training):
+            return method(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import json
 
 import keras
@@ -13,7 +14,7 @@ from keras.optimizers import SGD, Adam
 from native import slopes, value_and_gradients
 
 import kerasloop
-from kerasloop import Update
+from kerasloop import Update, Zip
 
 X, Y = regression(12)
 FIT = {"batch_size": 4, "epochs": 2, "shuffle": False, "verbose": 0}
@@ -204,7 +205,134 @@ class Distillation:
         return with_total(by_hand(step), "student")
 
 
-RECIPES = [FineTuning, SharedPass, WganGp, Vae, Distillation]
+@keras.saving.register_keras_serializable(package="tests")
+class Twins(kerasloop.CustomFitModel, keras.Model):
+    """A network that learns, and a frozen one that follows it."""
+
+    def __init__(self, outputs=1, **kwargs):
+        super().__init__(**kwargs)
+        self.learner, self.follower = small(3, outputs), small(3, outputs)
+        self.follower.trainable = False
+
+    def get_config(self):
+        return super().get_config() | {"outputs": self.learner.output_shape[1]}
+
+    def call(self, x):
+        return self.follower(x)
+
+    def consistency(self, data, training):
+        (x, y), unlabelled = data["labelled"], data["unlabelled"]
+        gap = ops.mean((self.learner(unlabelled) - self.follower(unlabelled)) ** 2)
+        return {"learner": ops.mean((self.learner(x) - y) ** 2) + gap, "gap": gap}
+
+    def average(self):
+        for mean, weight in zip(self.follower.weights, self.learner.weights, strict=True):
+            mean.assign(0.8 * mean + 0.2 * weight)
+
+    def bellman_error(self, data, training):
+        state, reward = data
+        taken = ops.one_hot(ops.cast(state[:, 0] > 0, "int32"), 2)
+        target = reward[:, 0] + 0.9 * ops.max(self.follower(ops.cos(state)), axis=1)
+        return ops.mean((ops.sum(self.learner(state) * taken, axis=1) - target) ** 2)
+
+
+class MeanTeacher:
+    data = (Zip({"labelled": (X[:8], Y[:8]), "unlabelled": -X}),)
+
+    @staticmethod
+    def model():
+        model = from_numpy(Twins())
+        update = Update(Adam(0.05), loss="consistency", after=model.average, validate=False)
+        model.compile({"learner": update}, "mse", metrics=["mae"])
+        return model
+
+    @staticmethod
+    def reference(model):
+        optimizer, labelled = Adam(0.05), itertools.cycle(batches_of(X[:8], Y[:8]))
+
+        def step(x, _):
+            data = {"labelled": list(map(ops.array, next(labelled))), "unlabelled": -x}
+            loss = functools.partial(model.consistency, data, True)
+            found = dict(descend(optimizer, loss, "learner", model.learner))
+            pairs = zip(model.follower.get_weights(), model.learner.get_weights(), strict=True)
+            model.follower.set_weights([0.8 * mean + 0.2 * weight for mean, weight in pairs])
+            return [("learner_loss", found["learner"]), ("gap", found["gap"])]
+
+        return with_total(by_hand(step), "learner")
+
+
+@keras.saving.register_keras_serializable(package="tests")
+def copy_to_target(model):
+    is_due = model.optimizers["learner"].iterations % 4 == 0
+    for target, weight in zip(model.follower.weights, model.learner.weights, strict=True):
+        target.assign(ops.where(is_due, weight.value, target.value))
+
+
+class Dqn:
+    data = X, Y  # States and rewards.
+
+    @staticmethod
+    def model():
+        model = from_numpy(Twins(outputs=2))
+        model.compile({"learner": Update(Adam(0.05), loss="bellman_error", after=copy_to_target)})
+        return model
+
+    @staticmethod
+    def reference(model):
+        optimizer, steps = Adam(0.05), itertools.count(1)
+
+        def step(*data):
+            def loss():
+                return {"learner_loss": model.bellman_error(data, True)}
+
+            yield from descend(optimizer, loss, "learner_loss", model.learner)
+            if next(steps) % 4 == 0:
+                model.follower.set_weights(model.learner.get_weights())
+
+        return with_total(by_hand(step), "learner")
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class ClippedGan(Gan):
+    def distance(self, real, training):
+        return ops.mean(self.critic(self.fake(real)) - self.critic(real))
+
+    def clip(self):
+        for weight in self.critic.weights:
+            weight.assign(ops.clip(weight, -0.3, 0.3))
+
+
+class ClippedWgan:
+    data = (X,)
+
+    @staticmethod
+    def model():
+        model = from_numpy(ClippedGan())
+        critic = Update(SGD(0.5), loss="distance", every=2, repeat=3, after="clip")
+        model.compile({"critic": critic, "generator": Update(SGD(0.3), loss="generator_loss")})
+        return model
+
+    @staticmethod
+    def reference(model):
+        for_critic, for_generator, steps = SGD(0.5), SGD(0.3), itertools.count()
+
+        def step(real, _):
+            def of_critic():
+                return {"critic_loss": model.distance(real, True)}
+
+            def of_generator():
+                return {"generator_loss": model.generator_loss(real, True)}
+
+            for _ in range(0 if next(steps) % 2 else 3):
+                yield from descend(for_critic, of_critic, "critic_loss", model.critic)
+                model.critic.set_weights([w.clip(-0.3, 0.3) for w in model.critic.get_weights()])
+            yield from descend(for_generator, of_generator, "generator_loss", model.generator)
+
+        return with_total(by_hand(step), "critic", "generator")
+
+
+WITH_AFTER = [MeanTeacher, Dqn, ClippedWgan]
+RECIPES = [FineTuning, SharedPass, WganGp, Vae, Distillation, *WITH_AFTER]
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import time
 import adversarial
 import keras
 import numpy as np
+import recipes
 import runs
 import tensorflow as tf
 from helpers import after_step, batches_of, regression, two_layers
@@ -95,6 +96,13 @@ def once_a_pass():
     return model, {"x": rows.map(lambda row: (row, row))}
 
 
+def zipped():
+    """Its members' batches have 4 and 6 rows, then 3 and 6, or 4 and 5."""
+    data = kerasloop.Zip({"labelled": (X[:7], Y[:7]), "unlabelled": -X[:17]}, {"labelled": 4})
+    arguments = {"x": data, "batch_size": 6, "validation_data": (X[:6], Y[:6])}
+    return recipes.MeanTeacher.model(), arguments
+
+
 def eager():
     return two_layers(), {"x": X[:7], "y": Y[:7], "batch_size": 4, "engine": "eager"}
 
@@ -108,6 +116,7 @@ CASES = [
     summed,
     custom_step,
     once_a_pass,
+    zipped,
     eager,
 ]
 
@@ -118,7 +127,8 @@ def train(case, scope=contextlib.nullcontext, inside=False):
         model, arguments = case()
     with scope() if inside else contextlib.nullcontext():
         history = model.fit_custom(**{"epochs": 2, "verbose": 0, "engine": "graph", **arguments})
-    return {"weights": [w.tolist() for w in model.get_weights()], "history": history.history}
+    logs = history.history | (model.evaluate_custom(SETS, verbose=0) if case is uneven else {})
+    return {"weights": [w.tolist() for w in model.get_weights()], "history": logs}
 
 
 def stops(strategy, rank, folder):

@@ -12,6 +12,7 @@ import adversarial
 import keras
 import numpy as np
 import pytest
+import recipes
 from helpers import BACKEND, EAGER, Tape, batches_of, regression, values
 from keras import layers
 
@@ -203,6 +204,12 @@ def updates():
     return model, {"x": X[:20], "batch_size": 4, "validation_data": (X[:4],)}
 
 
+def zipped():
+    members = {"labelled": Reshuffling(), "unlabelled": X[:12], "unused": Stateful()}
+    data = {"x": kerasloop.Zip(members, batch_size=4), "validation_data": (X[:4], Y[:4])}
+    return recipes.MeanTeacher.model(), data
+
+
 def torch_loader():
     """Its order and its noise come from torch's global generator, as dropout does on PyTorch."""
     torch = pytest.importorskip("torch")
@@ -228,6 +235,7 @@ RUNS = {
     "varying": varying,
     "gan": gan,
     "updates": updates,
+    "zipped": zipped,
     "loader": with_data(torch_loader),
 }
 

@@ -28,6 +28,7 @@ from hypothesis import strategies as st
 from keras import layers, metrics, ops
 
 import kerasloop
+from kerasloop import Update
 
 # For a long search: KERASLOOP_EXAMPLES=250 pytest -n 2 tests/test_generated.py
 EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 2))
@@ -74,6 +75,9 @@ class Script:
     block: int | None = None
     stride: int = 1
     replaces_fit: bool = False
+    shrinks: bool = False  # After each update, if there is a dict of them.
+    evaluates: bool = False  # After the training.
+    zipped: bool = False  # With an update of its own, which `fit` could not feed.
 
 
 def drawn(make, number):
@@ -120,6 +124,8 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         block=rarely(1, 2, 7, share=0.4),
         stride=rarely(3) or 1,
         replaces_fit=bool(rarely(True)),
+        shrinks=one_of(True, False),
+        evaluates=one_of(True, False),
     )
     return within_limits(script)
 
@@ -287,14 +293,25 @@ def data_of(script, batch_size=4, seed=0):
     return {"x": makers[script.source](batches)}
 
 
+def held_out(script):
+    # `fit` reads a generator ahead, and drops what one validation did not use.
+    source = "pydataset" if script.source == "generator" else script.source
+    return data_of(dataclasses.replace(script, source=source, batches=12), seed=1)
+
+
+def zipped(arguments):
+    """Puts the training data in a `Zip`, beside factors for its loss."""
+    x, y, weights = (arguments.pop(name, None) for name in ("x", "y", "sample_weight"))
+    members = {"main": x if y is None else (x, y, weights), "factors": np.linspace(0.5, 1, 20)}
+    return arguments | {"x": kerasloop.Zip(members, batch_size=4, until="main")}
+
+
 def arguments_of(script, batch_size=4):
     arguments = data_of(script, batch_size) | {"epochs": EPOCHS}
     if script.weights == "class":
         arguments["class_weight"] = {0: 0.5, 2: 2.0}
     if script.validates:
-        # `fit` reads a generator ahead, and drops what one validation did not use.
-        source = "pydataset" if script.source == "generator" else script.source
-        held = data_of(dataclasses.replace(script, source=source, batches=12), seed=1)
+        held = held_out(script)
         as_tuple = held["x"], held.get("y"), held.get("sample_weight")
         arguments["validation_data"] = as_tuple if "y" in held else held["x"]
     return arguments
@@ -518,6 +535,19 @@ def build(script, model):
     model(CONTAINERS[script.container]([tensor(part[:1]) for part in parts]))
 
 
+def shrink(model):
+    kernel = next(weight for weight in model.weights if "head0" in weight.path)
+    kernel.assign(kernel * 0.99)
+
+
+def zipped_loss(model, data, training):
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data["main"])
+    y_pred = model(x, training=training)
+    model.compute_metrics(x, y, y_pred, weights)
+    loss = ops.mean(model.compute_loss(x, y, y_pred, weights))
+    return loss * ops.cast(ops.mean(data["factors"]), loss.dtype)
+
+
 def optimizer_of(script):
     def one(name):
         options, rate = script.options, 0.01
@@ -539,9 +569,13 @@ def optimizer_of(script):
         start = 2.0**15 if script.policy == "mixed_float16" else 2.0**125
         return keras.optimizers.LossScaleOptimizer(optimizer, start, dynamic_growth_steps=2)
 
+    after = shrink if script.shrinks else None
+    if script.zipped:
+        optimizer = scaled(one("Adam"))
+        return {"default": Update(optimizer, loss=zipped_loss, after=after, validate=False)}
     if script.optimizer == "dict":
         key = "body" if script.style == "functional" else "trunk"
-        return {key: scaled(one("Adam")), "default": scaled(one("SGD"))}
+        return {key: scaled(one("Adam")), "default": Update(scaled(one("SGD")), after=after)}
     if script.optimizer == "MultiOptimizer":
         choice = keras.optimizers.OptimizerMap(one("SGD"), {".*body.*": one("Adam")})
         return scaled(keras.optimizers.MultiOptimizer(choice))

@@ -22,11 +22,13 @@ from scripts import (
     build,
     compile_as,
     drawn,
+    held_out,
     loader,
     loop_of,
     model_of,
     script_from,
     within_limits,
+    zipped,
 )
 
 import kerasloop
@@ -204,6 +206,11 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
                 verbose=0,
             )
             found["histories"].append(history)
+        if script.evaluates and not script.bad and run.method == "fit":
+            found["evaluated"] = model.evaluate(**held_out(script), verbose=0, return_dict=True)
+        elif script.evaluates and not script.bad:
+            engine = loop["engine"]
+            found["evaluated"] = model.evaluate_custom(**held_out(script), verbose=0, engine=engine)
     except BAD_INDEX:
         assert script.bad in ("token", "label")
         # What a failed step has already changed is up to the graph's threads.
@@ -314,7 +321,7 @@ def resume_from(random):
     step = random.randrange(1, last)
     if cause == "divergence":  # The hook that causes it is called only once in a stride.
         step = max(script.stride, step - step % script.stride)
-    return script, Stop(
+    stop = Stop(
         step=step,
         cause=cause,
         replay=random.choice(["auto", "auto", "all", "none"]),
@@ -323,6 +330,9 @@ def resume_from(random):
         adapts_again=random.choice([True, False]),
         bits=random.choice(["MT19937", "MT19937", "MT19937", "PCG64", "Philox"]),
     )
+    may_zip = script.style != "custom step" and script.container != "dataclass"
+    may_zip &= script.weights != "class"
+    return dataclasses.replace(script, zipped=may_zip and random.random() < 0.4), stop
 
 
 @pytest.mark.parametrize("number", SEEDS)
@@ -353,7 +363,7 @@ def resumable_arguments(script, stop, before_read):
         arguments["x"] = (before_read() or batch for batch in data if np.random.random() < 0.8)
     elif script.source == "pydataset":
         data.before_read = before_read
-    return arguments
+    return zipped(arguments) if script.zipped else arguments
 
 
 def compare_with_unbroken(script, stop, clock):
@@ -388,7 +398,7 @@ def compare_with_unbroken(script, stop, clock):
                 verbose=2,
             )
         state = values(model.variables + model.optimizer.variables)
-        return [state, history, history.engine], output.getvalue(), " ".join(warned)
+        return [state, history, history.engine, history.rows], output.getvalue(), " ".join(warned)
 
     unbroken, *_ = train()
     with tempfile.TemporaryDirectory() as folder:

@@ -23,7 +23,7 @@ def test_the_signature_starts_like_that_of_fit():
 
 
 def test_public_names():
-    names = "Checkpoint CustomFitModel Update __version__ callbacks grad mix_in plot_history"
+    names = "Checkpoint CustomFitModel Update Zip __version__ callbacks grad mix_in plot_history"
     assert kerasloop.__all__ == [*names.split(), "replace_fit"]
     assert kerasloop.callbacks.__all__ == ["ForOptimizer", "ResetStates"]
 

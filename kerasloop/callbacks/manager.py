@@ -1,5 +1,6 @@
-"""The callbacks of one call of `fit_custom`."""
+"""The callbacks of one call."""
 
+import collections
 import contextlib
 import pathlib
 from collections.abc import Callable
@@ -50,14 +51,19 @@ class CallbackManager:
     def has_tool(self, package: str) -> bool:
         return any(c.builtin.__module__.partition(".")[0] == package for c in self._adapters)
 
+    def set_model(self, model: keras.Model, params: Any) -> None:
+        self._model = model
+        self.hooks.set_model(model)
+        self.hooks.set_params(params)
+
     def attach(
         self, model: keras.Model, params: Any, sets: list[str | None], cleanup: contextlib.ExitStack
     ) -> None:
-        self._model = model
+        """Prepares the callbacks and the history for training."""
         self._warn_of_unreachable_rates(model)
         model.history = self.history
-        self.hooks.set_model(model)
-        self.hooks.set_params(params)
+        self.set_model(model, params)
+        self.history.rows = []
         vars(self.history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
         self.history._set_names = [name for name in sets if name]
         for callback in self._adapters:
@@ -76,10 +82,15 @@ class CallbackManager:
     def end_epoch(self, epoch: int, logs: dict[str, Any], skipped_sets: list[str | None]) -> None:
         for callback in self._adapters:
             callback.skipped_sets = skipped_sets
+        lengths = {key: len(values) for key, values in self.history.history.items()}
         self.hooks.on_epoch_end(epoch, logs)
+        logged = {}
         for key, values in self.history.history.items():
             epochs = self.history._epochs_of.setdefault(key, [])
             epochs += [epoch] * (len(values) - len(epochs))
+            if len(values) > lengths.get(key, 0):
+                logged[key] = values[-1]
+        self.history.rows.append(_row(epoch, logged))
 
     def before_closing(self) -> None:
         for callback in self._adapters:
@@ -123,6 +134,11 @@ class CallbackManager:
         self.history.epoch, self.history.history = history["epochs"], history["logs"]
         every_epoch = {key: list(history["epochs"]) for key in history["logs"]}
         self.history._epochs_of = every_epoch | history["epochs_of"]
+        logged: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+        for key, values in history["logs"].items():
+            for epoch, value in zip(self.history._epochs_of[key], values, strict=False):
+                logged[epoch][key] = value
+        self.history.rows = [_row(epoch, logged[epoch]) for epoch in history["epochs"]]
 
     def _labelled(self) -> list[tuple[str, CallbackAdapter]]:
         labels = [callback.label for callback in self._adapters]
@@ -141,6 +157,13 @@ class CallbackManager:
                 "plain attributes. Pass them as `compile(optimizer={name: optimizer})`, and use "
                 "`self.optimizers[name]` in the step."
             )
+
+
+def _row(epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
+    """Returns an entry of `history.rows`. It has no tensors, which pandas cannot show."""
+    is_tensor, to_numpy = keras.ops.is_tensor, keras.ops.convert_to_numpy
+    plain = {key: to_numpy(log)[()] if is_tensor(log) else log for key, log in logs.items()}
+    return {"epoch": epoch} | {key: log for key, log in plain.items() if key != "epoch"}
 
 
 def _flattened(callbacks: Any) -> list[keras.callbacks.Callback]:

@@ -34,10 +34,20 @@ _CALLBACK_KEYS = {
 
 
 def migrated(state: Any, version: int) -> schema.RunState:
-    return _from_version_1(state) if version == 1 else state
+    for step in [_from_version_1, _from_version_2][version - 1 :]:
+        state = step(state)
+    return state
 
 
-def _from_version_1(state: dict[str, Any]) -> schema.RunState:
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    for worker in state["workers"]:
+        for inner in [worker["training"], *worker["validation"].values()]:
+            inner["data"] |= {"members": {}, "leaders": []}
+            inner["data"]["last_pass"] |= {"is_cut": False}
+    return state
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     def signature(keys: dict[str, str]) -> Any:
         return {keys[key]: value for key, value in state["description"].items() if key in keys}
 
@@ -54,7 +64,7 @@ def _from_version_1(state: dict[str, Any]) -> schema.RunState:
     }
 
 
-def _worker(worker: dict[str, Any]) -> schema.WorkerState:
+def _worker(worker: dict[str, Any]) -> dict[str, Any]:
     return {
         "variables": {
             f"ordered-{key}" if key.startswith("metric/") else key: values
@@ -69,7 +79,7 @@ def _worker(worker: dict[str, Any]) -> schema.WorkerState:
     }
 
 
-def _inner_loop(inner: dict[str, Any]) -> schema.InnerLoopState:
+def _inner_loop(inner: dict[str, Any]) -> dict[str, Any]:
     data, runner = inner["data"], inner["runner"]
     number = data["passes"] if data["index"] else max(data["passes"] - 1, 0)
     last_pass = {"number": number, "batches": data["index"], "origin": None}

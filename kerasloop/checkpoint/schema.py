@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-VERSION = 2
+VERSION = 3
 
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
 Generators = dict[str, Any]
@@ -43,6 +43,8 @@ class DataSignature(TypedDict, total=False):
     rows: int
     batches: int | None
     shuffle: bool | str
+    members: dict[str, "DataSignature"]  # This and the next are a `Zip`'s.
+    until: str
 
 
 class Settings(TypedDict):
@@ -80,6 +82,7 @@ class LastPass(TypedDict):
     number: int
     batches: int  # How many of it were used.
     origin: Generators | None  # Just before the pass before it ended.
+    is_cut: bool  # It was ended before the source had no more.
 
 
 class FeedState(TypedDict):
@@ -99,6 +102,8 @@ class FeedState(TypedDict):
     last_pass: LastPass
     drawn_from: list[str]  # The generators that reading ahead has moved past this place.
     read_seconds: float | None  # Spent in the source by all calls. None if that is not known.
+    members: dict[str, "FeedState"]  # Those of a `Zip`.
+    leaders: list[str]  # The members with which its pass may end.
 
 
 class ShapesState(TypedDict):

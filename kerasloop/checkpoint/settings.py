@@ -119,7 +119,7 @@ def _optimizer_options(model: keras.Model) -> dict[str, str]:
         for name, value in _arguments(optimizer).items():
             options[f"`{name}` of optimizer {index} ({type(optimizer).__name__})"] = _text(value)
     for key, update in getattr(model.optimizer, "updates", {}).items():
-        for name in ("every", "repeat"):
+        for name in ("every", "repeat", "validate"):
             options[f"`{name}` of the update {key!r}"] = _text(getattr(update, name))
     return options
 
@@ -132,8 +132,9 @@ def _losses(model: keras.Model) -> dict[str, str]:
         "`compute_loss`": model.compute_loss if is_overridden(model, "compute_loss") else None,
     }
     for key, update in getattr(model.optimizer, "updates", {}).items():
-        loss = getattr(model, update.loss, None) if isinstance(update.loss, str) else update.loss
-        losses[f"the loss of the update {key!r}"] = loss
+        for role, given in [("the loss", update.loss), ("`after`", update.after)]:
+            function = getattr(model, given, None) if isinstance(given, str) else given
+            losses[f"{role} of the update {key!r}"] = function
     return {name: _text(value) for name, value in losses.items()}
 
 

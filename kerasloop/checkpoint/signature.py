@@ -24,6 +24,8 @@ _IN_WORDS = {
     "batch_size": "batch size",
     "rows": "data length",
     "batches": "number of batches",
+    "members": "members of the `Zip`",
+    "until": "`until` of the `Zip`",
 }
 
 
@@ -78,6 +80,9 @@ def _kind(variable: keras.Variable) -> str:
 
 
 def _difference(saved: Any, now: Any) -> str:
+    if isinstance(saved, dict) and isinstance(now, dict):
+        key = next(key for key in now | saved if saved.get(key) != now.get(key))
+        return f"for {key!r}, {_difference(saved.get(key), now.get(key))}"
     if isinstance(saved, list) and isinstance(now, list):
         for index, (before, after) in enumerate(zip(saved, now, strict=False)):
             if before != after:

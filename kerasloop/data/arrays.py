@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ import numpy as np
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import BatchSpec, Block, content_of
 from kerasloop.data.dtypes import floatx
-from kerasloop.data.leaves import flat_if_series
+from kerasloop.data.leaves import flat_if_series, is_stream
 from kerasloop.data.rows import CompositeRows, by_rows
 from kerasloop.data.source import Position, Source
 from kerasloop.data.structure import flatten
@@ -20,6 +20,7 @@ from kerasloop.data.structure import flatten
 LIST_OF_BATCHES = (
     "A list is read as the inputs of one model. For a list of batches, pass `lambda: batches`."
 )
+_USE_ZIP = "To read several sources side by side, pass `kerasloop.Zip({name: source})`."
 # How many numbers of an array go into its checksum. A larger one is sampled in so many places.
 _CHECKED_IN_MEMORY, _CHECKED_ELSEWHERE, _CHECKED_PLACES = 1 << 25, 1 << 17, 16
 
@@ -31,6 +32,9 @@ class Table:
         self.may_be_batches = isinstance(x, list) and y is None
         leaves: list[Any] = []
         self.structure = flatten(_packed(name, x, y, sample_weight), leaves)
+        if streams := list(filter(_is_source, leaves)):
+            kind = type(streams[0]).__name__
+            raise TypeError(f"Expected arrays in {name}, and found a {kind}. {_USE_ZIP}")
         try:
             leaves = list(map(by_rows, map(flat_if_series, leaves) if flat_series else leaves))
         except (TypeError, ValueError) as error:
@@ -41,11 +45,16 @@ class Table:
                 f"The arrays of {name} must all have the same number of rows. Received the "
                 f"shapes {[tuple(leaf.shape) for leaf in leaves]}. "
                 + (LIST_OF_BATCHES if self.may_be_batches else "")
+                + (_USE_ZIP if isinstance(x, Mapping) and y is None else "")
             )
         if not sizes[0]:
             raise ValueError(f"Cannot use {name}: it is empty, with arrays of 0 rows.")
         self.rows = range(sizes[0])
         self.arrays = leaves
+
+
+def _is_source(leaf: Any) -> bool:
+    return is_stream(leaf) and not (hasattr(leaf, "shape") or isinstance(leaf, Sequence))
 
 
 def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
@@ -65,7 +74,10 @@ def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
 
 
 class ArraySource(Source):
-    """Batches of a table's rows. It gathers a block at a time, and copies or loads no more."""
+    """Batches of a table's rows. It gathers a block at a time, and copies or loads no more.
+
+    If it `may_span_passes` and has no short batch, `index` counts on through the later passes.
+    """
 
     shapes_vary = False
     runs_user_code = False
@@ -86,14 +98,15 @@ class ArraySource(Source):
         self._batch_size = batch_size or (math.ceil(len(rows) / steps) if steps else 32)
         self.length = math.ceil(len(rows) / self._batch_size)
         self._shuffle = shuffle
-        self._pass_order: np.ndarray | None = None
+        self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}
         if shuffle:
             self._shuffle_passes()
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         start = self.index * self._batch_size
-        left = len(self._rows) - start
+        spans = self.may_span_passes and not len(self._rows) % self._batch_size
+        left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
         block = Block.empty(self._spec(rows), self.index)
         block.size = min(count, block.spec.capacity, left // rows)
@@ -105,15 +118,11 @@ class ArraySource(Source):
                 _gather(array, chosen, column[: block.size])
         into.append(block)
         self.index += block.size
-        self.drained = self.index == self.length
+        self.drained = self.index == self.length and not spans
 
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
-        self.passes, self.index, self._pass_order = position.passes, position.index, None
+        self.passes, self.index, self._last_order = position.passes, position.index, None
         self.drained = self.index == self.length
-
-    def end_pass(self) -> None:
-        super().end_pass()
-        self._pass_order = None
 
     def signature(self) -> DataSignature:
         return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}
@@ -128,17 +137,30 @@ class ArraySource(Source):
         return checksum
 
     def _chosen(self, start: int, stop: int) -> slice | np.ndarray:
+        size, first = len(self._rows), self._rows.start
+        if not self._shuffle and stop <= size:
+            return slice(first + start, first + stop)
         if not self._shuffle:
-            return slice(self._rows.start + start, self._rows.start + stop)
-        if self._pass_order is None:
-            order = self._order(len(self._rows))
-            self._pass_order = self._in_chunks(order) if self._shuffle == "batch" else order
-        return self._pass_order[start:stop] + self._rows.start
+            return np.arange(start, stop) % size + first
+        parts = [
+            self._pass_order(self.passes + later)[
+                max(start - later * size, 0) : stop - later * size
+            ]
+            for later in range(start // size, math.ceil(stop / size))
+        ]
+        return np.concatenate(parts) + first
 
-    def _in_chunks(self, order: np.ndarray) -> np.ndarray:
+    def _pass_order(self, number: int) -> np.ndarray:
+        if self._last_order is None or self._last_order[0] != number:
+            order = self._order(len(self._rows), number)
+            order = self._in_chunks(order, number) if self._shuffle == "batch" else order
+            self._last_order = number, order
+        return self._last_order[1]
+
+    def _in_chunks(self, order: np.ndarray, number: int) -> np.ndarray:
         """Keeps each row in its batch. The batches change places, but a short one stays last."""
         full = len(self._rows) // self._batch_size
-        places = np.append(self._order(full, salt=1) if self.moves_chunks else range(full), full)
+        places = np.append(self._order(full, number, 1) if self.moves_chunks else range(full), full)
         return order[np.argsort(places[order // self._batch_size], kind="stable")]
 
     def _spec(self, rows: int) -> BatchSpec:

@@ -11,7 +11,9 @@ from kerasloop.data.block import Block, BlockSlice
 class Preprocessor(Protocol):
     """A function from raw batches to those that the step takes, which may be far larger."""
 
-    is_random: bool
+    @property
+    def is_random(self) -> bool:
+        """Whether a call may move a seed."""
 
     def __call__(self, raw: Block, start: int, stop: int) -> Block:
         """Returns at least the first of these batches."""
@@ -40,6 +42,15 @@ class BlockBuffer:
             self._head = self._transformed(raw, min(raw.size, self.offset + max_steps))
         start = raw.first + self.offset - self._head.first
         return BlockSlice(self._head, start, min(self._head.size, start + max_steps))
+
+    def raw_after(self, skipped: int) -> BlockSlice | None:
+        """Returns the batches of one block that follow the next `skipped`, as they were read."""
+        start = self.offset + skipped
+        for block in self.blocks:
+            if start < block.size:
+                return BlockSlice(block, start, block.size)
+            start -= block.size
+        return None
 
     def second(self) -> Block | None:
         """Returns the next block as `peek` will give it, unless that needs preprocessing."""

@@ -43,8 +43,11 @@ class Feed:
     @property
     def epoch_is_over(self) -> bool:
         """Whether that is known without reading."""
-        at_pass_end = self.source.drained and not self.buffer and self._error is None
-        return self.steps_left <= 0 or (at_pass_end and not self._wraps)
+        return self.steps_left <= 0 or (self.ends_after(0) and not self._wraps)
+
+    def ends_after(self, steps: int) -> bool:
+        """Tells whether the pass is known to have just so many more batches."""
+        return self.source.drained and len(self.buffer) == steps and self._error is None
 
     @property
     def expects_more(self) -> bool:
@@ -56,9 +59,7 @@ class Feed:
     def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
         """Returns up to `max_steps` batches, which stay until `use`. None ends the epoch."""
         while not self.buffer:
-            if self._error is not None:
-                error, self._error = self._error, None
-                raise error
+            self._raise_error()
             if self.steps_left <= 0 or self.exhausted:
                 return None
             if not self.source.drained:
@@ -68,6 +69,21 @@ class Feed:
             if self._begun and not self._wraps:
                 self.steps_left = 0
         return self.buffer.peek(max_steps) if self.steps_left > 0 else None
+
+    def look_ahead(self, skipped: int, count: int, seconds: float) -> BlockSlice | None:
+        """Returns raw batches of this pass that follow the next `skipped`, for a `Zip`.
+
+        It reads up to `count` if it must. With none skipped, None means that the pass has ended.
+        """
+        while len(self.buffer) == skipped:
+            if not skipped:
+                self._raise_error()
+            if self.source.drained or self.exhausted or self._error is not None:
+                break
+            self._read(count, seconds)
+            if skipped:  # The source may be a `Zip` that waits for those steps.
+                break
+        return self.buffer.raw_after(skipped)
 
     def read_ahead(self, running: int, max_steps: int) -> Callable[[float], None] | None:
         """Returns what to do while `running` steps run, if the next `max_steps` are not read."""
@@ -85,12 +101,19 @@ class Feed:
         block, index = self._last_used = self.buffer.pop(steps)
         state = block.iterator_states[index] if block.iterator_states else None
         self._position = Position(self.source.passes, block.first + index + 1, state)
+        self.source.use(steps)
 
     def end_epoch(self, ends_pass: bool = False) -> None:
         """Ends a pass that is used up, so that its hooks fire in time, or any pass if told to."""
+        self.source.end_epoch()
         is_used_up = self.source.drained and not self.buffer
         if not self.exhausted and (is_used_up or (ends_pass and self.source.index)):
             self._end_pass()
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
 
     def _end_pass(self) -> None:
         if self._first_rows is None:

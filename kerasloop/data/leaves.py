@@ -9,6 +9,7 @@ import numpy as np
 from kerasloop.backend import backend
 from kerasloop.data.dtypes import common_dtype, from_objects, loses_digits
 from kerasloop.data.structure import SCALARS
+from kerasloop.data.zip import Zip
 
 
 def is_array(value: Any) -> bool:
@@ -22,7 +23,7 @@ def is_array(value: Any) -> bool:
 def is_stream(data: Any) -> bool:
     if isinstance(data, list | tuple | Mapping | str | bytes) or is_array(data):
         return False
-    return hasattr(data, "__iter__") or callable(data)
+    return hasattr(data, "__iter__") or callable(data) or isinstance(data, Zip)
 
 
 def is_scipy(value: Any) -> bool:

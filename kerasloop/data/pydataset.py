@@ -60,7 +60,7 @@ class PyDatasetSource(StreamSource):
         elif self.order_seed is None:
             indices = range(self.index, self.length)
         else:
-            indices = self._order(self.length)[self.index :].tolist()
+            indices = self._order(self.length, self.passes)[self.index :].tolist()
         workers = self.data.workers
         if workers > 1 or (workers and self.data.use_multiprocessing):
             return _from_workers(self.data, iter(indices))

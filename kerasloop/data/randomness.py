@@ -87,8 +87,8 @@ class SourceRandomness:
 
     A source gets a global Keras seed generator of its own, since a step that runs meanwhile may
     use the real one. On PyTorch it gets its own stream of torch's generator too, since dropout
-    draws from that. A `private` source, as for validation, gets its own streams of all of them, so
-    that it leaves training's numbers alone.
+    draws from that. A `private` source, a validation set or a member of a `Zip`, gets its own
+    streams of all of them, so that it leaves the numbers of others alone.
     """
 
     def __init__(self, private: str | None = None) -> None:
@@ -96,6 +96,7 @@ class SourceRandomness:
         self.drawn_from: set[str] = set()  # The global generators that the source uses.
         self.is_private = private is not None
         self.torch_stream: bytes | None = None
+        self._name = private
         self._seed_generator = None
         self._private: States | None = None
         if private is not None:
@@ -108,9 +109,17 @@ class SourceRandomness:
         else:
             restore(origin)
 
+    def go_on_from(self, earlier: "SourceRandomness") -> None:
+        """Takes over the streams that an earlier call left, for the same iterator."""
+        self.torch_stream = earlier.torch_stream
+        if self.is_private and earlier.is_private:
+            self._private = earlier._private
+
     def branch_off(self, salt: int) -> None:
-        """Keeps a source that starts afresh from repeating the order that torch first gave it."""
-        if self._has_torch_stream():
+        """Keeps a source that starts afresh from repeating the numbers of its own streams."""
+        if self.is_private:
+            self.begin_at(_derived(f"{self._name} {salt}"))
+        elif self._has_torch_stream():
             self.torch_stream = _seeded_torch_state(zlib.crc32(_torch_state() or b"", salt))
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from kerasloop.checkpoint.schema import DataSignature, FeedState, Generators, La
 from kerasloop.data import randomness
 from kerasloop.data.block import Block
 from kerasloop.data.feed import Feed
+from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Position, Replay, Source
 from kerasloop.data.transforms import narrowed
 from kerasloop.utils.checks import warn
@@ -22,7 +23,7 @@ class Leftover(NamedTuple):
     blocks: list[Block]  # Read ahead, and never run.
     batches_used: int
     last_used: tuple[Block, int] | None
-    torch_stream: bytes | None
+    randomness: SourceRandomness | None
 
 
 class ResumableFeed(Feed):
@@ -35,7 +36,15 @@ class ResumableFeed(Feed):
         self._has_failed = self._was_interrupted = False
         self._read_seconds = 0.0
         self._pass_origin: Generators | None = None
-        self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None}
+        self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None, "is_cut": False}
+
+    def with_members(
+        self, state: FeedState | None = None
+    ) -> Iterator[tuple["ResumableFeed", FeedState | None]]:
+        """Yields this feed and those of a `Zip`'s members, each with its part of a saved state."""
+        yield self, state
+        for key, member in self.source.members.items():
+            yield from member.with_members(state and state["members"].get(key))
 
     def leftover(self) -> Leftover | None:
         """Returns what a later call with the same one-shot iterator needs, to lose no batch."""
@@ -46,8 +55,7 @@ class ResumableFeed(Feed):
             blocks[0] = blocks[0].copy(self.buffer.offset, blocks[0].size)
         # A signal may have cost the iterator a batch, and then it does not stand at the position.
         last_used = None if self._was_interrupted else self._last_used
-        stream = self.randomness.torch_stream if self.randomness else None
-        return Leftover(blocks, self._position.index, last_used, stream)
+        return Leftover(blocks, self._position.index, last_used, self.randomness)
 
     def begin_with(self, leftover: Leftover, saved: FeedState | None) -> None:
         # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
@@ -57,8 +65,8 @@ class ResumableFeed(Feed):
             and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
         ):
             self.source.index, self._last_used = leftover.batches_used, leftover.last_used
-        if self.randomness:
-            self.randomness.torch_stream = leftover.torch_stream
+        if self.randomness and leftover.randomness:
+            self.randomness.go_on_from(leftover.randomness)
         for block in leftover.blocks:
             self._enqueue(dataclasses.replace(block, first=self.source.index))
             self.source.index += block.size
@@ -86,10 +94,15 @@ class ResumableFeed(Feed):
             "last_pass": self._last_pass,
             "drawn_from": sorted(self._generators_read_ahead()),
             "read_seconds": self._read_seconds,
+            "members": {key: member.state() for key, member in self.source.members.items()},
+            "leaders": self.source.leaders,
         }
 
     def must_replay(self, state: FeedState) -> bool:
         """Tells whether only reading again leads to that position."""
+        if members := self.source.members:  # The leaders' pass is the pass of a `Zip`.
+            leaders = members.keys() & state["leaders"]
+            return any(members[key].must_replay(state["members"][key]) for key in leaders)
         is_behind = (self.source.passes, self.source.index) < (state["passes"], state["index"])
         return self.source.replays and is_behind
 
@@ -128,7 +141,9 @@ class ResumableFeed(Feed):
             with self._in_source():
                 if self.source.replays:
                     has_skipped = _reach_pass(self.source, state["last_pass"], replay, seen)
-                self.source.seek(position, replay.pass_limit, seen)
+                last = state["last_pass"]
+                limit = last["batches"] if last["is_cut"] else replay.pass_limit
+                self.source.seek(position, limit, seen)
         self._position = position
         self._used, self.exhausted = state["batches_used"], state["exhausted"]
         self._pass_origin, self._last_pass = state["pass_origin"], state["last_pass"]
@@ -150,14 +165,23 @@ class ResumableFeed(Feed):
         )
         return False
 
+    def move_members(self, move: Callable[[], None]) -> None:
+        """Lets `move` take a `Zip`'s members elsewhere, and forgets what was joined of them."""
+        self.buffer.clear()
+        self.source.seek(Position(), math.inf, lambda _: None)
+        move()
+
     # What is noted while the feed runs
 
     def use(self, steps: int) -> None:
         super().use(steps)
         passes, index = self._position.passes, self._position.index
-        self._last_pass = {"number": passes, "batches": index, "origin": self._pass_origin}
+        origin = self._pass_origin
+        self._last_pass = {"number": passes, "batches": index, "origin": origin, "is_cut": False}
 
     def _end_pass(self) -> None:
+        if self._position.index and not self.ends_after(0):
+            self._last_pass = self._last_pass | {"is_cut": True}
         if self.source.tracks_position and self.source.replays:
             with self._in_source():
                 self._pass_origin = randomness.capture()

@@ -59,5 +59,11 @@ class SharedFeed(ResumableFeed):
         self._agree_on_exhaustion()
         return is_exact
 
+    def move_members(self, move: Callable[[], None]) -> None:
+        self._cluster.broadcast(lambda: ResumableFeed.move_members(self, move))
+
     def _agree_on_exhaustion(self) -> None:
-        self.exhausted = self._cluster.all_gather(self.exhausted)[0]
+        ending = self.exhausted, self.source.cut_short_by, self.source.restarts
+        self.exhausted, self.source.cut_short_by, self.source.restarts = self._cluster.all_gather(
+            ending
+        )[0]

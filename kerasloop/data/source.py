@@ -2,13 +2,16 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import Block
+
+if TYPE_CHECKING:
+    from kerasloop.data.resumable import ResumableFeed
 
 
 class SourceInterrupted(BaseException):
@@ -35,6 +38,7 @@ class Replay(NamedTuple):
 class Source(abc.ABC):
     """An iterator over the user's data, which gives blocks pass after pass and knows its place."""
 
+    data: Any = None  # The user's iterable or function, if it is a stream.
     length: int | None = None  # Batches in a pass, as far as is known.
     endless = False
     restarts = True
@@ -46,12 +50,16 @@ class Source(abc.ABC):
     tracks_position = False  # Set when a checkpoint may ask for a position.
     order_seed: int | None = None  # Set if the source is shuffled here.
     moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
+    may_span_passes = False  # Set if nobody needs to see where a pass ends.
+    cut_short_by: str | None = None  # The member that ran out inside a pass.
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.passes = 0
         self.index = 0
         self.drained = False  # This pass has no more batches.
+        self.members: Mapping[str, ResumableFeed] = {}  # Those of a `Zip`.
+        self.leaders: list[str] = []  # The members with which a pass may end.
 
     @abc.abstractmethod
     def read(self, into: list[Block], count: int, seconds: float) -> None:
@@ -63,6 +71,17 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
         """Goes forward to where an earlier run was, whose passes ended at `pass_limit` at most."""
+
+    def use(self, steps: int) -> None:
+        """Hears that so many more batches have had their steps."""
+        return
+
+    def end_epoch(self) -> None:
+        """Hears that no batch is needed until the callbacks have run."""
+        return
+
+    def lead_with(self, leaders: list[str]) -> None:
+        self.leaders = leaders
 
     def end_pass(self) -> None:
         self.passes, self.index, self.drained = self.passes + 1, 0, False
@@ -98,6 +117,6 @@ class Source(abc.ABC):
         # `keras.utils.set_random_seed` seeds NumPy's global generator.
         self.order_seed = int(np.random.randint(2**31 - 1))
 
-    def _order(self, size: int, salt: int | None = None) -> np.ndarray:
-        seed = [part for part in (self.order_seed, self.passes, salt) if part is not None]
+    def _order(self, size: int, pass_number: int, salt: int | None = None) -> np.ndarray:
+        seed = [part for part in (self.order_seed, pass_number, salt) if part is not None]
         return np.random.default_rng(seed).permutation(size)

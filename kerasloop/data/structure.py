@@ -54,8 +54,7 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
         if isinstance(value, OrderedDict):
             kind, keys = OrderedDict, tuple(value)
         else:
-            kind, keys = dict, _SortedKeys(sorted(value))
-            keys.as_written = tuple(value)
+            kind, keys = dict, _sorted_keys(value)
         items = [value[key] for key in keys]
     elif record := _as_record(value):
         kind, items = record
@@ -76,6 +75,12 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
         return tuple(items) if kind is tuple else kind(*items)
     entries = dict(zip(keys, items, strict=True))
     return kind((key, entries[key]) for key in (keys.as_written if kind is dict else keys))
+
+
+def dict_structure(children: Mapping[str, Structure]) -> Structure:
+    """Returns the structure of a dict whose values have these. Its leaves go by sorted key."""
+    keys = _sorted_keys(children)
+    return dict, keys, tuple(children[key] for key in keys)
 
 
 def leaf_count(structure: Structure) -> int:
@@ -107,6 +112,12 @@ def describe(structure: Structure) -> str:
     if kind is tuple:
         return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
     return f"{getattr(kind, 'kind', kind).__name__}({', '.join(parts)})"
+
+
+def _sorted_keys(mapping: Mapping[Any, Any]) -> _SortedKeys:
+    keys = _SortedKeys(sorted(mapping))
+    keys.as_written = tuple(mapping)
+    return keys
 
 
 def _as_record(value: Any) -> tuple[_Record, Any] | None:

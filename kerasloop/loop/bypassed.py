@@ -1,4 +1,4 @@
-"""Warnings about code around Keras's `fit` that this loop does not run."""
+"""Warnings about code around Keras's `fit` or `evaluate` that this loop does not run."""
 
 import inspect
 import traceback
@@ -10,7 +10,7 @@ import keras
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.mixin_state import MixinState
 from kerasloop.utils.checks import warn
-from kerasloop.utils.introspection import is_overridden, pipeline_class
+from kerasloop.utils.introspection import is_overridden, overrides_any, pipeline_class
 
 
 def warn_of_bypassed(mixin: MixinState, callbacks: CallbackManager) -> None:
@@ -23,13 +23,29 @@ def warn_of_bypassed(mixin: MixinState, callbacks: CallbackManager) -> None:
                 "adds into the step or into a callback."
             )
     for message in (_overridden_fit(model), _patched_fit(callbacks)):
-        if message and message not in mixin.warned:
-            mixin.warned.add(message)
-            warn(message)
+        _warn_once(mixin, message)
+
+
+def warn_of_bypassed_evaluate(mixin: MixinState) -> None:
+    model = mixin.model
+    classes = [cls for cls in type(model).__mro__ if cls is not pipeline_class(type(model))]
+    for method in ("evaluate", "make_test_function"):
+        is_custom = method in vars(model) or overrides_any(classes, method)
+        if is_custom and not _is_inside(model, method):
+            message = (
+                f"`evaluate_custom` does not run your `{method}`, and leaves out what it does."
+            )
+            _warn_once(mixin, message)
+
+
+def _warn_once(mixin: MixinState, message: str | None) -> None:
+    if message and message not in mixin.warned:
+        mixin.warned.add(message)
+        warn(message)
 
 
 def _overridden_fit(model: keras.Model) -> str | None:
-    if _is_inside_fit(model):
+    if _is_inside(model, "fit"):
         return None
     if _package(vars(model).get("fit")):
         return (
@@ -63,9 +79,9 @@ def _patched_fit(callbacks: CallbackManager) -> str | None:
     )
 
 
-def _is_inside_fit(model: keras.Model) -> bool:
-    """Tells whether the model's `fit` has called this loop, and so is not bypassed."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "fit")
+def _is_inside(model: keras.Model, method: str) -> bool:
+    """Tells whether that method of the model has called this loop, and so is not bypassed."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == method)
     return any(frame.f_locals.get("self") is model for frame in frames)
 
 

@@ -71,7 +71,9 @@ class InnerLoop:
             self._announce(step, hooks)
         reading = 0 if in_lockstep or not self._has_run else self._read_seconds(max_steps)
         # Once a hook has acted for this step, there is no whole state to save until after it.
-        with patched(feed, **{} if hooks.in_sync else {"interruptible": contextlib.nullcontext}):
+        with contextlib.ExitStack() as stack:
+            for one, _ in () if hooks.in_sync else feed.with_members():
+                stack.enter_context(patched(one, interruptible=contextlib.nullcontext))
             batches = feed.next(max_steps, reading)
         if batches is None:
             return 0

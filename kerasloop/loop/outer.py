@@ -74,10 +74,11 @@ class OuterLoop:
             else:
                 self._run_epoch()
         if self._ran_out:
+            name = self.training.feed.source.cut_short_by or self.training.feed.source.name
             warn(
-                f"The training data ran out after {self.progress.step} steps and cannot restart, "
-                "so training ends here. For more passes, pass a function that returns a new "
-                "iterator."
+                f"{name[0].upper()}{name[1:]} ran out after {self.progress.step} steps and cannot "
+                "restart, so training ends here. For more passes, pass a function that returns a "
+                "new iterator."
             )
         self._close()
 
@@ -115,7 +116,7 @@ class OuterLoop:
         self.display.begin(self._label(), self._epoch_length(left, wraps), progress.epoch_step)
         while not progress.stopped:
             if not (steps := self._run_block(hooks)):
-                self._ran_out = wraps and feed.exhausted
+                self._ran_out = feed.exhausted and (wraps or bool(feed.source.cut_short_by))
                 break
             self.display.update(steps, training.logs)
             self._between_blocks(self._must_stop(hooks))
@@ -189,9 +190,7 @@ class OuterLoop:
 
     def _deliver(self, signal: int) -> None:
         self.display.end()
-        self.cluster.barrier()
-        self.signals.pending = signal
-        self.signals.deliver()
+        self.signals.deliver_to_all(signal, self.cluster)
 
     def _save(self) -> None:
         if self.saver and self.progress.step:

@@ -8,12 +8,12 @@ import keras
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint import signature
-from kerasloop.checkpoint.schema import FeedState, InnerLoopState, WorkerState
+from kerasloop.checkpoint.schema import FeedState, WorkerState
 from kerasloop.checkpoint.store import Saved
 from kerasloop.data import randomness
-from kerasloop.data.resumable import Leftover
-from kerasloop.data.source import Replay
-from kerasloop.loop.inner import InnerLoop
+from kerasloop.data.resumable import ResumableFeed
+from kerasloop.data.source import Replay, Source
+from kerasloop.loop.leftovers import take_leftovers
 from kerasloop.loop.outer import OuterLoop
 from kerasloop.loop.progress import Progress
 from kerasloop.loop.saver import Saver
@@ -24,7 +24,7 @@ _QUICK_SECONDS = 10
 _PATIENCE_SECONDS = 60
 
 
-def resume(loop: OuterLoop, saver: Saver, saved: Saved, leftover: Leftover | None) -> None:
+def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     """Brings a loop that has not begun to where the saved run was."""
     model, training, cluster, state = loop.model, loop.training, loop.cluster, saved.state
     feed, runner, script = training.feed, training.runner, saver.script
@@ -38,8 +38,7 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved, leftover: Leftover | Non
     replayer = Replayer(loop, saver.options.replay, chiefs)
 
     # 2. Draw the batch that the saved run began with, to show the step its shapes.
-    if leftover:
-        feed.begin_with(leftover, chiefs["training"]["data"])
+    take_leftovers(loop.mixin, feed, chiefs["training"]["data"])
     replayer.rewind()
     block = training.first_block()
     check(feed.signature(), state["data"])
@@ -103,7 +102,8 @@ class Replayer:
         self._is_finished = loop.is_finished()
         self._starts_afresh = mode == "none" and not self._is_finished
         everything = [(loop.training, saved["training"]), *self._sets.values()]
-        seconds = [s["data"]["read_seconds"] for one, s in everything if one.feed.source.replays]
+        feeds = (pair for one, s in everything for pair in one.feed.with_members(s["data"]))
+        seconds = [state["read_seconds"] for feed, state in feeds if state and feed.source.replays]
         self._may_skip = mode == "auto" and None not in seconds
         self._skips_at_once = self._may_skip and sum(filter(None, seconds)) >= _QUICK_SECONDS
         self._started: float | None = None  # When the first batch was read again.
@@ -111,16 +111,22 @@ class Replayer:
 
     def rewind(self) -> None:
         """Call before the first batch of the training data is read."""
-        self._rewind(self._loop.training, self._saved["training"]["data"])
+        self._rewind(self._loop.training.feed, self._saved["training"]["data"])
 
     def restore_validation(self) -> None:
         for name, (inner, state) in self._sets.items():
-            self._rewind(inner, state["data"])
-            self._restore(inner, state, self._loop.validation.pass_limit(name))
+            self._rewind(inner.feed, state["data"])
+            inner.restore(state)
+            self._restore(inner.feed, state["data"], self._loop.validation.pass_limit(name))
 
     def restore_training(self) -> bool:
         """Returns whether the data is back at its place."""
-        return self._restore(self._loop.training, self._saved["training"], math.inf)
+        inner, state = self._loop.training, self._saved["training"]
+        inner.restore(state)
+        for feed, saved in inner.feed.with_members(state["data"]):
+            if saved:
+                feed.source.lead_with(saved["leaders"])
+        return self._restore(inner.feed, state["data"], math.inf)
 
     def finish(self) -> None:
         self._loop.display.end()
@@ -129,23 +135,30 @@ class Replayer:
         if self._afresh and self._loop.cluster.is_chief:
             warn(f'With replay="none", the data starts afresh: {", ".join(self._afresh)}.')
 
-    def _rewind(self, inner: InnerLoop, state: FeedState) -> None:
-        if self._starts_afresh and inner.feed.must_replay(state):
-            inner.feed.start_afresh(state)
+    def _rewind(self, feed: ResumableFeed, state: FeedState, afresh: bool = False) -> None:
+        if afresh or (self._starts_afresh and feed.must_replay(state)):
+            feed.start_afresh(state)
         else:
-            inner.feed.rewind_randomness(state)
+            feed.rewind_randomness(state)
+        for key, member, saved in _members(feed, state):
+            # The leaders start together, or the wrong one would seem to be the longest.
+            self._rewind(member, saved, feed.is_afresh and key in state["leaders"])
 
-    def _restore(self, inner: InnerLoop, state: InnerLoopState, pass_limit: float) -> bool:
-        feed, data = inner.feed, state["data"]
-        inner.restore(state)
+    def _restore(self, feed: ResumableFeed, state: FeedState, pass_limit: float) -> bool:
+        def restore_members() -> None:
+            for _, member, saved in _members(feed, state):
+                self._restore(member, saved, pass_limit if member.source.restarts else math.inf)
+
+        if feed.source.members:
+            feed.move_members(restore_members)
         if feed.is_afresh:
-            self._afresh.append(feed.source.name)
+            self._afresh += [feed.source.name] * (not feed.source.members)
             return False
-        if self._is_finished and feed.must_replay(data):
+        if self._is_finished and feed.must_replay(state):
             return False
-        is_exact = feed.seek(data, self._replay(feed.source.name, data, pass_limit))
+        is_exact = feed.seek(state, self._replay(feed.source.name, state, pass_limit))
         if is_exact and not self._is_finished and self._loop.cluster.is_chief:
-            self._warn_if_shared(inner)
+            self._warn_if_shared(feed.source)
         return True
 
     def _replay(self, name: str, state: FeedState, pass_limit: float) -> Replay:
@@ -168,12 +181,17 @@ class Replayer:
         waited = 0 if self._started is None else time.monotonic() - self._started
         return self._skips_at_once or (self._may_skip and waited >= _PATIENCE_SECONDS)
 
-    def _warn_if_shared(self, inner: InnerLoop) -> None:
+    def _warn_if_shared(self, source: Source) -> None:
         """No replay repeats a callback's draws, and those after the last batch leave no trace."""
-        source = inner.feed.source
         if source.is_moved_by_others() and (name := self._loop.callbacks.holder_of(source.is_in)):
             warn(
                 f"This resume may not be exact: the callback {name} holds {source.name}. If it "
                 "draws from it, later batches will differ from those of an unbroken run. Give the "
                 "callback a source of its own."
             )
+
+
+def _members(feed: ResumableFeed, state: FeedState) -> list[tuple[str, ResumableFeed, FeedState]]:
+    """Returns the members of a `Zip` that the saved run had too, each with its state."""
+    members, saved = feed.source.members, state["members"]
+    return [(key, member, saved[key]) for key, member in members.items() if key in saved]

@@ -62,7 +62,8 @@ class Saver:
     def open(self, cleanup: contextlib.ExitStack) -> Saved | None:
         """Takes the folder until the call ends. Returns the newest checkpoint in it."""
         for inner in [self._training, *self._validation.loops.values()]:
-            inner.feed.source.tracks_position = True
+            for feed, _ in inner.feed.with_members():
+                feed.source.tracks_position = True
         self._training.runner.watches_effects = True
         self._cluster.broadcast(lambda: cleanup.enter_context(self.store.locked()))
         saved = None
@@ -179,5 +180,11 @@ def _check_custom_states(worker: schema.WorkerState) -> None:
         codec.check_types(state, f"{label.rpartition(' ')[0]}.state_dict()")
     sets = {f"validation_data[{name!r}]": one for name, one in worker["validation"].items()}
     for name, inner in ({"x": worker["training"]} | sets).items():
-        if position := inner["data"]["mark"]:
-            codec.check_types(position["state"], f"{name.removesuffix('[None]')}.state_dict()")
+        _check_iterator_states(inner["data"], name.removesuffix("[None]"))
+
+
+def _check_iterator_states(feed: schema.FeedState, name: str) -> None:
+    if position := feed["mark"]:
+        codec.check_types(position["state"], f"{name}.state_dict()")
+    for key, member in feed["members"].items():
+        _check_iterator_states(member, f"{name}.members[{key!r}]")

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from kerasloop.backend.cluster import Cluster
 from kerasloop.data.source import SourceInterrupted
 
 _FATAL_HANDLERS = signal.SIG_DFL, signal.default_int_handler
@@ -50,6 +51,12 @@ class Signals:
         if self.pending is not None:
             self.__exit__()
             self.__enter__()
+
+    def deliver_to_all(self, number: int, cluster: Cluster) -> None:
+        """Delivers a signal that any of the workers received."""
+        cluster.barrier()
+        self.pending = number
+        self.deliver()
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -81,10 +81,10 @@ class OptimizerGroup(keras.optimizers.Optimizer):
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Hands each gradient to its owner, for a `train_step` written for one optimizer."""
-        if any(u.loss or u.every > 1 or u.repeat > 1 for u in self.updates.values()):
+        if any(u.loss or u.after or u.every > 1 or u.repeat > 1 for u in self.updates.values()):
             raise ValueError(
-                "`model.optimizer.apply` cannot run updates that have their own `loss`, `every` "
-                "or `repeat`. Use `model.optimizers[name]`, or the mixin's `train_step`."
+                "`model.optimizer.apply` cannot run updates that have their own `loss`, `every`, "
+                "`repeat` or `after`. Use `model.optimizers[name]`, or the mixin's `train_step`."
             )
         model = self._model()
         variables = trainable_variables or model.trainable_weights
@@ -183,17 +183,25 @@ def _update_config(model: keras.Model, name: str, update: Update) -> dict[str, A
         "optimizer": keras.optimizers.serialize(update.optimizer),
         "every": update.every,
         "repeat": update.repeat,
+        "validate": update.validate,
     }
     if update.variables is not None:
         config["variables"] = _saved_selectors(model, update.variables)
-    if update.loss is not None and (method := method_name(model, update.loss)):
-        config["method"] = method
-    elif update.loss is not None:
-        named = update.loss if hasattr(update.loss, "__name__") else type(update.loss)
-        config["function"] = keras.saving.get_registered_name(named)
-        if keras.saving.get_registered_object(config["function"]) is not update.loss:
-            warn(_unregistered(name, config["function"]))
+    if update.after is not None:
+        config["after"] = _function_config(model, name, "`after` function", update.after)
+    if update.loss is not None:
+        config |= _function_config(model, name, "loss", update.loss)
     return config
+
+
+def _function_config(model: keras.Model, update: str, role: str, function: Any) -> dict[str, str]:
+    if method := method_name(model, function):
+        return {"method": method}
+    named = function if hasattr(function, "__name__") else type(function)
+    name = keras.saving.get_registered_name(named)
+    if keras.saving.get_registered_object(name) is not function:
+        warn(_unregistered(update, role, name))
+    return {"function": name}
 
 
 def _saved_selectors(model: keras.Model, variables: Any) -> list[str | int]:
@@ -209,20 +217,26 @@ def _saved_selectors(model: keras.Model, variables: Any) -> list[str | int]:
 
 
 def _update_from_config(config: dict[str, Any]) -> Update:
-    loss, variables = config.get("method"), config.get("variables")
-    if "function" in config:
-        loss = keras.saving.get_registered_object(config["function"])
-        if loss is None:
-            raise ValueError(_unregistered(config["name"], config["function"]))
-    if variables is not None:
+    loss = _function_from_config(config, config["name"], "loss")
+    after = _function_from_config(config.get("after", {}), config["name"], "`after` function")
+    if (variables := config.get("variables")) is not None:
         variables = [name if isinstance(name, str) else WeightAt(name) for name in variables]
     optimizer = keras.optimizers.deserialize(config["optimizer"])
-    return Update(optimizer, variables, loss, config["every"], config["repeat"])
+    frequency = config["every"], config["repeat"]
+    return Update(optimizer, variables, loss, *frequency, after, config.get("validate", True))
 
 
-def _unregistered(update: str, function: str) -> str:
+def _function_from_config(config: dict[str, Any], update: str, role: str) -> Any:
+    if "function" not in config:
+        return config.get("method")
+    if (function := keras.saving.get_registered_object(config["function"])) is None:
+        raise ValueError(_unregistered(update, role, config["function"]))
+    return function
+
+
+def _unregistered(update: str, role: str, function: str) -> str:
     return (
-        f"The loss {function!r} of the update {update!r} is not registered. To load the model, "
+        f"The {role} {function!r} of the update {update!r} is not registered. To load the model, "
         "decorate the function with `keras.saving.register_keras_serializable()`, pass it in "
         "`custom_objects`, or load with `compile=False`."
     )

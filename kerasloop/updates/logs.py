@@ -1,6 +1,9 @@
-"""The logs of custom losses."""
+"""The logs of a step with custom losses."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -9,6 +12,7 @@ from keras import ops
 from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.utils.checks import listed
+from kerasloop.utils.wrapping import wrapped
 
 
 class UpdateLogs:
@@ -39,13 +43,15 @@ class UpdateLogs:
             self._losses[key] = term
         return self.trackers[key]
 
-    def added_to(self, results: dict[str, Any], sums_losses: bool) -> dict[str, Any]:
-        if clashes := [key for key in self.trackers if key in results]:
+    def added_to(
+        self, results: dict[str, Any], trackers: list[keras.Metric], sums_losses: bool
+    ) -> dict[str, Any]:
+        if clashes := [tracker.name for tracker in trackers if tracker.name in results]:
             raise ValueError(
                 f"Log names collide: {listed(clashes)} is logged by an update and by a metric of "
                 f"the model. The model's metrics: {listed(results)}."
             )
-        means = {key: tracker.result() for key, tracker in self.trackers.items()}
+        means = {tracker.name: tracker.result() for tracker in trackers}
         if sums_losses and self._losses:
             results["loss"] = self._total()
         # A traced step has the same keys every time, so a mean of nothing has to be some number.
@@ -72,3 +78,30 @@ class UpdateLogs:
             compiled = _keras.compiled_metrics(self._model)
             return idle | {"loss", *(compiled.result() if compiled and compiled.built else ())}
         return idle
+
+
+class FedMetrics:
+    """The metrics that one kind of step updates. Any other would log a mean of nothing as 0."""
+
+    def __init__(self) -> None:
+        self._fed: set[int] | None = None  # Their ids, once such a step has been seen.
+
+    def among(self, metrics: Iterable[keras.Metric]) -> list[keras.Metric]:
+        return [metric for metric in metrics if self._fed is None or id(metric) in self._fed]
+
+    @contextlib.contextmanager
+    def watching(self, all_metrics: Callable[[], list[keras.Metric]]) -> Iterator[None]:
+        """Surrounds a step. A metric that the step makes counts as fed."""
+        fed = self._fed = self._fed or set()
+        before = all_metrics()
+
+        def note(metric: int, update_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            fed.add(metric)
+            return update_state(*args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for metric in (metric for metric in before if id(metric) not in fed):
+                noting = functools.partial(note, id(metric))
+                stack.enter_context(wrapped([metric], "update_state", noting))
+            yield
+        fed |= set(map(id, all_metrics())) - set(map(id, before))

@@ -21,6 +21,7 @@ class Member:
     optimizer: keras.Optimizer
     variables: list[keras.Variable]
     every: int = 1
+    after: Callable[[], Any] | None = None
 
 
 @dataclasses.dataclass
@@ -60,6 +61,13 @@ def compiled_evaluation(
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
     return Evaluation(dict.fromkeys(names, objective), (value, weight, y_pred), record)
+
+
+def measure(model: keras.Model, shard: Shard) -> dict[str, Any]:
+    """Updates the compiled metrics of a model that has no compiled loss."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(shard.data)
+    y_pred = _keras.forward(model, x, training=False)
+    return shard.weigh_logs(model.compute_metrics(x, y, y_pred, sample_weight=sample_weight))
 
 
 def custom_losses(

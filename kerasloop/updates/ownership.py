@@ -1,4 +1,4 @@
-"""The variables and the loss that belong to each update."""
+"""The variables and the functions that belong to each update."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ import keras
 from kerasloop import _keras
 from kerasloop.updates.update import Update
 from kerasloop.utils.checks import listed
-from kerasloop.utils.introspection import attributes, overrides_any
+from kerasloop.utils.introspection import attributes, is_overridden, overrides_any
 
 DEFAULT = "default"
 
@@ -25,12 +25,12 @@ class WeightAt:
     index: int
 
 
-def method_name(model: keras.Model, loss: Any) -> str | None:
-    """Returns the name of the model's method, in whichever way the loss refers to it."""
-    if isinstance(loss, str):
-        return loss
-    name = getattr(loss, "__name__", "")
-    function = loss.__func__ if getattr(loss, "__self__", None) is model else loss
+def method_name(model: keras.Model, given: Any) -> str | None:
+    """Returns the name of the model's method, in whichever way an update refers to it."""
+    if isinstance(given, str):
+        return given
+    name = getattr(given, "__name__", "")
+    function = given.__func__ if getattr(given, "__self__", None) is model else given
     return name if getattr(type(model), name, None) is function else None
 
 
@@ -41,26 +41,34 @@ def loss_identity(model: keras.Model, update: Update) -> Any:
 
 def loss_function(model: keras.Model, name: str, update: Update) -> Callable[..., Any] | None:
     """Returns the loss as a function of `(data, training)`."""
-    loss = loss_identity(model, update)
-    if loss is None:
+    return _bound(model, f"The loss of the update {name!r}", "loss", update, "data", "training")
+
+
+def after_function(model: keras.Model, name: str, update: Update) -> Callable[[], Any] | None:
+    return _bound(model, f"`after` of the update {name!r}", "after", update)
+
+
+def _bound(model: keras.Model, subject: str, field: str, update: Update, *arguments: str) -> Any:
+    """Returns the method or function in a field of the update, with the model filled in."""
+    if not (given := getattr(update, field)):
         return None
-    if isinstance(loss, str):
-        function = getattr(model, loss, None)
+    if method := method_name(model, given):
+        function = getattr(model, method, None)
         if not callable(function):
-            methods = [n for n in dir(type(model)) if not hasattr(keras.Model, n) and "loss" in n]
+            own = [n for n in dir(type(model)) if n[0] != "_" and is_overridden(model, n)]
             raise ValueError(
-                f"The loss of the update {name!r} is {loss!r}, which is no method of the model. "
-                f"Methods with 'loss' in their name: {listed(methods)}."
+                f"{subject} is {method!r}, which is no method of the model. Its own methods: "
+                f"{listed(sorted(own, key=lambda n: field not in n))}."
             )
     else:
-        is_bound = getattr(loss, "__self__", None) is model
-        function = loss if is_bound else functools.partial(loss, model)
+        is_bound = getattr(given, "__self__", None) is model
+        function = given if is_bound else functools.partial(given, model)
     try:
-        inspect.signature(function).bind("data", "training")
+        inspect.signature(function).bind(*arguments)
     except (TypeError, ValueError):
         raise TypeError(
-            f"The loss of the update {name!r} must take `(model, data, training)`, or be a method "
-            f"that takes `(data, training)`. Received: loss={update.loss!r}"
+            f"{subject} must take `({', '.join(['model', *arguments])})`, or be a method that "
+            f"takes `({', '.join(arguments)})`. Received: {field}={given!r}"
         ) from None
     return function
 

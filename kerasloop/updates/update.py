@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from kerasloop.utils.checks import check_int, error_message
+from kerasloop.utils.checks import check_choice, check_int, error_message
 
 
 class Update:
@@ -35,6 +35,11 @@ class Update:
             Defaults to the compiled loss.
         every: Run on steps 0, `every`, 2 * `every`, ..., counted from `compile`.
         repeat: Run so many times on the step's batch.
+        after: A method of the model, its name, or a function of the model. It runs inside the
+            step each time that this optimizer was applied, and may assign to the model's
+            variables: to move a teacher or a target network, or to clip weights.
+        validate: Whether `test_step` calls the loss. If it calls none, it uses the compiled loss
+            and metrics.
     """
 
     def __init__(
@@ -44,6 +49,8 @@ class Update:
         loss: Callable[..., Any] | str | None = None,
         every: int = 1,
         repeat: int = 1,
+        after: Callable[..., Any] | str | None = None,
+        validate: bool = True,
     ) -> None:
         expected = "a Keras optimizer or its name"
         try:
@@ -56,13 +63,20 @@ class Update:
         if not (is_function or isinstance(loss, str | None)):
             expected = "a method of the model, its name, or a function `(model, data, training)`"
             raise TypeError(error_message("loss", expected, loss))
+        if not (callable(after) or isinstance(after, str | None)):
+            expected = "a method of the model, its name, or a function `(model)`"
+            raise TypeError(error_message("after", expected, after))
+        check_choice("validate", validate, (True, False))
         self.variables = variables
         self.loss = loss
         self.every = check_int("every", every)
         self.repeat = check_int("repeat", repeat)
+        self.after = after
+        self.validate = bool(validate)
 
     def __repr__(self) -> str:
         return (
             f"Update({type(self.optimizer).__name__}, variables={self.variables!r}, "
-            f"loss={self.loss!r}, every={self.every}, repeat={self.repeat})"
+            f"loss={self.loss!r}, every={self.every}, repeat={self.repeat}, "
+            f"after={self.after!r}, validate={self.validate})"
         )

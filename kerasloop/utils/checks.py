@@ -6,6 +6,7 @@ import reprlib
 import sys
 import traceback
 import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 LIBRARIES = ("kerasloop", "keras", "tensorflow", "jax", "torch")
@@ -56,6 +57,27 @@ def check_seconds(name: str, value: Any) -> float | None:
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not any(value == choice for choice in choices):
         raise ValueError(error_message(name, "one of " + ", ".join(map(repr, choices)), value))
+
+
+def check_keys(argument: str, names: Iterable[Any]) -> None:
+    if bad := [key for key in names if not (isinstance(key, str) and key and key.isprintable())]:
+        raise ValueError(
+            f"The names in `{argument}` must be printable strings. Received: {listed(bad)}"
+        )
+
+
+def by_name(
+    argument: str, value: Any, names: Any, what: str, check: Callable[..., Any], default: Any = None
+) -> dict[Any, Any]:
+    """Returns a checked value for each name, from an argument that is one value or a dict."""
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, check(argument, value))
+    if unknown := [name for name in value if name is None or name not in names]:
+        raise ValueError(
+            f"The keys of `{argument}` must name {what}: {listed(filter(None, names))}. "
+            f"Received: {listed(unknown)}"
+        )
+    return {name: check(f"{argument}[{name!r}]", value.get(name, default)) for name in names}
 
 
 def listed(names: Any, most: int = 20) -> str:

@@ -224,6 +224,18 @@ def test_the_checkpoint_of_each_format_resumes(tmp_path, version, was_killed_aft
 
 
 @only_on("tensorflow")
+@needs_keras("3.15")
+def test_format_3_resumes_a_zip(tmp_path):
+    """Made by `runs.run("zipped", "eager", folder, [Interrupter(13)])`. Never make it again."""
+    shutil.copytree(FIXTURES / "format-3", tmp_path, dirs_exist_ok=True)
+    calls = Calls()
+    with user_warnings() as warned:
+        result = runs.run("zipped", "eager", tmp_path, [calls])
+    assert (len(calls.of("train_batch_end")), warned) == (11, [])
+    assert_close(result, json.loads((tmp_path / "expected.json").read_text()), tolerance=1e-4)
+
+
+@only_on("tensorflow")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", runs.STORED_SOURCES)
 def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):

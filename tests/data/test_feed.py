@@ -1,7 +1,6 @@
 """Which batches are trained on, and when they are drawn."""
 
 import functools
-import importlib.util
 import itertools
 import threading
 import traceback
@@ -26,6 +25,7 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
+from sources import ONE_SHOT, SOURCES, Numbered, StopAt, arrays
 
 import kerasloop
 
@@ -37,73 +37,12 @@ def tape():
     return _shared_tape().rewind()
 
 
-class Numbered(keras.utils.PyDataset):
-    def __init__(self, length, **options):
-        super().__init__(**options)
-        self.length, self.events = length, []
-
-    @property
-    def num_batches(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return numbered(index)
-
-    def on_epoch_begin(self):
-        self.events.append("begin")
-
-    def on_epoch_end(self):
-        self.events.append("end")
-
-
-class Iterable:
-    def __init__(self, length):
-        self.length = length
-
-    def __iter__(self):
-        return counting(self.length)
-
-
-def arrays(length):
-    return np.repeat(np.arange(length, dtype="float32"), 2)[:, None]
-
-
-@functools.cache
-def dataset(length):
-    tf = pytest.importorskip("tensorflow")
-    return tf.data.Dataset.from_tensor_slices((arrays(length), arrays(length))).batch(2)
-
-
-SOURCES = {
-    "arrays": arrays,
-    "pydataset": Numbered,
-    "iterable": Iterable,
-    "function": lambda length: lambda: counting(length),
-    "generator": counting,
-    "map": lambda length: map(numbered, range(length)),
-}
-if importlib.util.find_spec("tensorflow"):
-    SOURCES["dataset"] = dataset
-    SOURCES["filtered"] = functools.cache(lambda n: dataset(n).filter(lambda x, y: True))
-ONE_SHOT = ("generator", "map")
-
-
 def reference(length, restarts, steps_per_epoch, epochs, last_step):
     """Returns the batches of each epoch."""
     stream = itertools.cycle(range(length)) if restarts else iter(range(length))
     stream = itertools.islice(stream, last_step)
     found = [list(itertools.islice(stream, steps_per_epoch or length)) for _ in range(epochs)]
     return [epoch for epoch in found if epoch]
-
-
-class StopAt(keras.callbacks.Callback):
-    def __init__(self, step):
-        super().__init__()
-        self.left = step
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.left -= 1
-        self.model.stop_training = self.left <= 0
 
 
 @pytest.mark.slow

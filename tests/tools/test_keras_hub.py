@@ -96,6 +96,23 @@ def test_every_source_gives_the_weights_and_logs_of_fit(make, x):
 
 
 @TASKS
+def test_each_member_of_a_zip_is_preprocessed_and_so_is_an_evaluation(make, x):
+    def loss(model, data, training):
+        inputs, labels = data["labelled"]
+        unlabelled = 0 * keras.ops.mean(model(data["unlabelled"]))
+        return model.compute_loss(inputs, labels, model(inputs, training=training)) + unlabelled
+
+    update = kerasloop.Update(keras.optimizers.SGD(0.05, 0.5), loss=loss, validate=False)
+    expected, model = make(), compiled(mixed(make()), {"default": update})
+    expected.fit(x, LABELS, **IN_ORDER)
+    model.jit_compile = expected.jit_compile
+    model.fit_custom(kerasloop.Zip({"unlabelled": (x[:8],), "labelled": (x, LABELS)}), **IN_ORDER)
+    assert_close(model, expected, tolerance=1e-4)
+    logs = expected.evaluate(x, LABELS, verbose=0, return_dict=True)
+    assert_close(model.evaluate_custom(x, LABELS, verbose=0), logs, tolerance=1e-4)
+
+
+@TASKS
 def test_named_sets_and_two_optimizers_on_a_generator(make, x):
     optimizers = {"backbone": keras.optimizers.SGD(0.0), "default": keras.optimizers.SGD(0.1)}
     model = compiled(mixed(make()), optimizers)

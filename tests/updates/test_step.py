@@ -22,15 +22,28 @@ from helpers import (
 from keras import layers, ops
 from keras.optimizers import SGD, Adam
 from native import value_and_gradients
-from recipes import FIT, RECIPES, Distiller, FineTuning, X, Y, expected, print_results, results
+from recipes import (
+    FIT,
+    RECIPES,
+    Distiller,
+    FineTuning,
+    MeanTeacher,
+    X,
+    Y,
+    expected,
+    print_results,
+    results,
+)
 
 import kerasloop
 from kerasloop import Update
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [*ENGINES, "fit"])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "how"),
+    [(r, how) for r in RECIPES for how in [*ENGINES, "fit"] if (r, how) != (MeanTeacher, "fit")],
+)
 def test_a_recipe_equals_a_loop_in_the_backends_own_terms(recipe, how):
     reference, logs = expected(recipe)
     model = recipe.model()

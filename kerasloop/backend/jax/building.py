@@ -29,24 +29,25 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
     leaves: list[Any] = []
     structure = flatten(batch, leaves)
 
-    def call(leaves: list[Any]) -> None:
+    def call(batch: Any) -> None:
         with JaxScope():
-            function(traced_batch(structure, leaves))
+            function(batch)
 
     try:
-        jax.eval_shape(call, leaves)
+        jax.eval_shape(lambda leaves: call(traced_batch(structure, leaves)), leaves)
     except Exception:  # No trace can follow Python's `if` on a tensor. Other errors come again.
-        call(leaves)
+        call(batch)
 
 
 def build_before_fit(mixin: MixinState, iterator: Any) -> bool:
     """Also makes what the steps would, so that the state which `fit` takes is complete."""
-    model = mixin.model
+    model, updates = mixin.model, mixin.updates()
     if (batch := building.first_batch(mixin, iterator)) is None:
         return True
     building.build(mixin, batch)
-    mixin.built_step = mixin.updates()
-    for step, is_training in [(model.train_step, True), (model.test_step, False)]:
+    updates.built_for_fit.add(updates.is_testing)
+    for is_training in [not updates.is_testing] if updates.differ else [True, False]:
+        step = model.train_step if is_training else model.test_step
         state = [[v.value for v in group] for group in state_variables(model, is_training)]
         # The batch may be meant for the other step. If not, `fit` meets the same error.
         with contextlib.suppress(Exception):

@@ -43,7 +43,7 @@ def build_optimizer(model: keras.Model) -> None:
 
 def first_batch(mixin: MixinState, iterator: Any) -> Any:
     """Returns the first batch of Keras's iterator, or None if the updates were built before."""
-    if mixin.built_step is mixin.updates():
+    if mixin.updates().is_testing in mixin.updates().built_for_fit:
         return None
     batch = next(iter(iterator.data_adapter.get_numpy_iterator()), None)
     if batch is None:

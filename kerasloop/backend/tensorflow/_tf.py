@@ -31,7 +31,8 @@ strategy_of = getter("_distribute_strategy")  # The one in whose scope a model w
 
 
 def extension_spec(value: Any) -> tf.TypeSpec | None:
-    if not isinstance(value, _CompositeTensor.target) or isinstance(value, tf.Variable):
+    holds_no_batch = isinstance(value, tf.Variable | tf.data.Dataset | tf.data.Iterator)
+    if holds_no_batch or not isinstance(value, _CompositeTensor.target):
         return None
     return attribute(tf.type_spec_from_value(value), "_with_tensor_ranks_only")()
 

@@ -18,9 +18,9 @@ from kerasloop.updates.group import has_group
 from kerasloop.utils.introspection import is_overridden
 
 
-def build_for_training(mixin: MixinState, batch: Any, eagerly: bool) -> None:
-    """Makes the weights, unless only a custom `train_step` can."""
-    model, is_custom = mixin.model, is_overridden(mixin.model, "train_step")
+def build(mixin: MixinState, batch: Any, method: str, eagerly: bool) -> None:
+    """Makes the weights, unless only a custom step can."""
+    model, is_custom = mixin.model, is_overridden(mixin.model, method)
     if _tf.strategy_of(model) and (has_call(model) or not is_custom):
         # A custom step may take batches that `call` does not. Its trace builds then.
         excused = (ValueError, RuntimeError) if is_custom else ()

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from kerasloop import _keras
+from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.replicas import Shard
 from kerasloop.updates.variables import metric_variables
@@ -20,6 +21,7 @@ class StrategyReplicas:
 
     _mixin: MixinState
     _strategy: tf.distribute.Strategy
+    _source: Source
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
         def total(value: Any) -> Any:
@@ -32,17 +34,19 @@ class StrategyReplicas:
         return self.sum(lambda shard: shard.weigh_logs(step(shard.data) or {}), data)
 
     def _run(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        rows = _batch_rows(data)
+        rows, *others = sizes = sorted(_batch_sizes(data, self._source))
         count = self._strategy.num_replicas_in_sync
+        # One weight for a replica's loss is right only if it has the same share of every member.
+        is_uneven = others and any(size % count for size in sizes)
 
         def replica_index(context: tf.distribute.experimental.ValueContext) -> int:
             return context.replica_id_in_sync_group
 
         def in_replica(index: int) -> Any:
-            if rows < count:
+            if rows < count or is_uneven:
                 return self._on_copy(function, _UnevenShard(data, count, 1 / count, True), index)
-            start, stop = (-(-rows * edge // count) for edge in (index, index + 1))
-            part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, start, stop), data)
+            start, stop = _bounds(rows, index, count)
+            part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, index, count), data)
             return function(_UnevenShard(part, count, (stop - start) / rows))
 
         indices = self._strategy.experimental_distribute_values_from_function(replica_index)
@@ -63,7 +67,7 @@ class _UnevenShard(Shard):
     """One replica's rows of a batch that may not divide evenly."""
 
     share: float = 1.0  # Of the batch's rows.
-    is_copy: bool = False  # The batch was too short to split, and every replica has all of it.
+    is_copy: bool = False  # The batch could not be split, and every replica has all of it.
 
     def weigh_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         return tf.nest.map_structure(lambda log: tf.cast(log, "float32") * self.share, logs)
@@ -107,7 +111,10 @@ def _share_of_weight(masks: list[tf.Tensor], sample_weight: Any) -> tf.Tensor:
     return tf.math.divide_no_nan(local, tf.stop_gradient(total))
 
 
-def _batch_rows(data: Any) -> int:
+def _batch_sizes(data: Any, source: Source) -> set[int]:
+    """Returns the number of rows, or those of a `Zip`'s members."""
+    if source.members:
+        return set().union(*(_batch_sizes(data[k], m.source) for k, m in source.members.items()))
     leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None and leaf.shape.rank]
     counts = {leaf.shape[0] for leaf in leaves}
     if len(counts) != 1:
@@ -115,12 +122,17 @@ def _batch_rows(data: Any) -> int:
             "To be shared among replicas, all arrays of a batch need the same number of rows. "
             f"Received the shapes {[tuple(leaf.shape) for leaf in leaves]}."
         )
-    return counts.pop()
+    return counts
 
 
-def _rows_of(leaf: Any, start: int, stop: int) -> Any:
+def _bounds(rows: int, index: int, count: int) -> list[int]:
+    return [-(-rows * edge // count) for edge in (index, index + 1)]
+
+
+def _rows_of(leaf: Any, index: int, count: int) -> Any:
     if leaf is None or not leaf.shape.rank:
         return leaf
+    start, stop = _bounds(leaf.shape[0], index, count)
     if isinstance(leaf, tf.SparseTensor):
         size = tf.concat([[stop - start], leaf.dense_shape[1:]], axis=0)
         part = tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), size)

@@ -62,7 +62,7 @@ class TensorFlowRunner:
         if block is None:
             return
         model, batch = self._model, batch_at(block, 0)
-        building.build_for_training(self._mixin, batch, eagerly=self.engine == "eager")
+        building.build(self._mixin, batch, self._method, eagerly=self.engine == "eager")
         if self.engine != "eager" and not model.built:
             # The optimizers stay unbuilt, since a callback may still freeze a layer.
             idle = wrapped(optimizers.all_optimizers(model), "apply", lambda *_, **__: None)
@@ -134,7 +134,7 @@ class TensorFlowRunner:
         with _tf.outside_strategy(), building.lifting_variables(model), check:
             if self._strategy is None:
                 return method(data)
-            replicas = StrategyReplicas(self._mixin, self._strategy)
+            replicas = StrategyReplicas(self._mixin, self._strategy, self._source)
             if is_overridden(model, self._method):
                 return replicas.run_custom_step(method, data)
             updates = self._mixin.updates()

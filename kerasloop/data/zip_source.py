@@ -1,0 +1,210 @@
+"""The source for a `Zip`, and the joining and splitting of its blocks."""
+
+import contextlib
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from kerasloop.backend import backend
+from kerasloop.checkpoint.schema import DataSignature
+from kerasloop.data.block import BatchSpec, Block, BlockSlice
+from kerasloop.data.buffer import BlockBuffer, Preprocessor
+from kerasloop.data.randomness import SourceRandomness
+from kerasloop.data.resumable import ResumableFeed
+from kerasloop.data.source import Position, Source
+from kerasloop.data.structure import dict_structure, leaf_count
+from kerasloop.data.zip import LONGEST, SHORTEST
+
+
+class ZipSource(Source):
+    """Joins the batches of several members, each of which has a feed of its own.
+
+    A batch stays in its member's feed until its step has run, so that each feed knows its own
+    position. A pass ends with the leader's. Where lengths are not known, several members begin as
+    leaders, and the first pass shows which one remains.
+    """
+
+    def __init__(self, name: str, sources: Mapping[str, Source], until: str, rewinds: bool) -> None:
+        """If it `rewinds`, as for validation, every member starts again with each pass."""
+        super().__init__(name)
+        self.members = {key: _feed(source) for key, source in sources.items()}
+        self.runs_user_code = any(source.runs_user_code for source in sources.values())
+        self.reads_in_background = any(source.reads_in_background for source in sources.values())
+        self.may_be_batches = any(source.may_be_batches for source in sources.values())
+        vary = {source.shapes_vary for source in sources.values()}
+        self.shapes_vary = True in vary or (None if None in vary else False)
+        self._until = until
+        self._rewinds = rewinds
+        self._first_leaders = _first_leaders(sources, until)
+        self._ahead = 0  # Batches that were joined and are not used yet.
+        self._sharing: set[str] = set()  # The members that draw from TensorFlow's generator.
+        self.lead_with(self._first_leaders)
+        self.endless = all(sources[key].endless for key in self.leaders)
+
+    def read(self, into: list[Block], count: int, seconds: float) -> None:
+        if not self._ahead and not self._prepare_members(count, seconds):
+            self.drained = True
+            return
+        parts = {}
+        # The leaders come first, so that no other member is read past the end of the pass.
+        for key in dict.fromkeys([*self.leaders, *self.members]):
+            if (part := self._next_of(key, count, seconds, restarts=not self._ahead)) is None:
+                return
+            parts[key], count = part, min(count, part.stop - part.start)
+        block = joined({key: parts[key] for key in self.members}, self.index, count)
+        into.append(block)
+        self.index += block.size
+        self._ahead += block.size
+        self._follow_leader()
+
+    def use(self, steps: int) -> None:
+        self._ahead -= steps
+        for member in self.members.values():
+            member.use(steps)
+
+    def end_epoch(self) -> None:
+        self._follow_leader()
+        for key, member in self.members.items():
+            if key not in self.leaders:
+                member.end_epoch()
+
+    def end_pass(self) -> None:
+        for key in self.members if self._rewinds else self.leaders:
+            self.members[key].end_epoch(ends_pass=self.members[key].source.restarts)
+        self._ahead = 0
+        if self._rewinds:
+            self.lead_with(self._first_leaders)
+        super().end_pass()
+
+    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
+        """Each member's feed finds its own place."""
+        self.passes, self.index, self.drained = position.passes, position.index, False
+        self._ahead = 0
+
+    def lead_with(self, leaders: list[str]) -> None:
+        self.leaders = leaders
+        for key, member in self.members.items():
+            member.source.may_span_passes = key not in leaders
+        self._note_length()
+
+    def signature(self) -> DataSignature:
+        members = {key: member.signature() for key, member in self.members.items()}
+        return {"members": members, "until": self._until, "batch_size": None}
+
+    def checksum(self) -> int:
+        checksums = [self.members[key].source.checksum() for key in sorted(self.members)]
+        return zlib.crc32(repr(checksums).encode())
+
+    def close(self) -> None:
+        for member in self.members.values():
+            member.source.close()
+
+    def _prepare_members(self, count: int, seconds: float) -> bool:
+        """Drops the leaders whose pass has ended. Returns False if that ends the pass here too."""
+        ended = []
+        for key in self.leaders:
+            if self._next_of(key, count, seconds, restarts=False) is None:
+                ended.append(key)
+                if not self.index:
+                    self.members[key].end_epoch()  # Refuses it by name, if it never had a batch.
+                if self._until == SHORTEST or ended == self.leaders:
+                    self.lead_with(ended[:1])
+                    self._follow_leader()
+                    return False
+        self.lead_with([key for key in self.leaders if key not in ended])
+        return True
+
+    def _next_of(self, key: str, count: int, seconds: float, restarts: bool) -> BlockSlice | None:
+        """Returns a member's next batches. It can restart only when all its others were used."""
+        member, before = self.members[key], backend().random_state()
+        # Otherwise the length of a block would decide which member gets which numbers.
+        count = 1 if len(self._sharing) > 1 else count
+        while not (part := member.look_ahead(self._ahead, count, seconds)) and restarts:
+            member.end_epoch()
+            if member.exhausted:
+                self.drained, self.restarts = True, False
+                self.cut_short_by = member.source.name
+                break
+        if backend().random_state() != before:
+            self._sharing.add(key)
+        return part
+
+    def _follow_leader(self) -> None:
+        """Ends the pass as soon as the only leader is known to have no more batches."""
+        self._note_length()
+        leader = self.members[self.leaders[0]]
+        if len(self.leaders) == 1 and leader.ends_after(self._ahead):
+            self.drained, self.restarts = True, leader.source.restarts
+
+    def _note_length(self) -> None:
+        first, *others = self.leaders
+        self.length = None if others else self.members[first].source.length
+
+
+def _feed(source: Source) -> ResumableFeed:
+    # With shared global generators, a member's numbers would depend on how far others were read.
+    randomness = SourceRandomness(private=source.name) if source.runs_user_code else None
+    buffer = BlockBuffer(source.name, [], None)
+    return ResumableFeed(source, buffer, randomness, contextlib.nullcontext)
+
+
+def _first_leaders(sources: Mapping[str, Source], until: str) -> list[str]:
+    """Returns the members with which a pass may end, as far as their lengths tell."""
+    if until not in (LONGEST, SHORTEST):
+        return [until]
+    lengths = {key: source.length for key, source in sources.items() if not source.endless}
+    known = [key for key, length in lengths.items() if length]
+    known.sort(key=lambda key: lengths[key] or math.inf, reverse=until == LONGEST)
+    return known[:1] + [key for key in lengths if key not in known] or list(sources)[:1]
+
+
+def joined(parts: Mapping[str, BlockSlice], first: int, count: int) -> Block:
+    """Returns a block of up to `count` dicts. Its columns are views of those of the parts."""
+    ordered = [parts[key] for key in sorted(parts)]
+    specs = [part.block.spec for part in ordered]
+    spec = BatchSpec(
+        dict_structure({key: part.block.spec.structure for key, part in parts.items()}),
+        tuple(shape for one in specs for shape in one.shapes),
+        tuple(dtype for one in specs for dtype in one.dtypes),
+    )
+    columns = [c[at : at + spec.capacity] for block, at, _ in ordered for c in block.columns]
+    return Block(spec, columns, min(count, spec.capacity), first)
+
+
+def split(block: Block) -> dict[str, Block]:
+    """Returns the members' blocks that `joined` made this one of."""
+    (_, keys, structures), spec = block.spec.structure, block.spec
+    parts, start = {}, 0
+    for key, structure in zip(keys, structures, strict=True):
+        own = slice(start, start := start + leaf_count(structure))
+        own_spec = BatchSpec(structure, spec.shapes[own], spec.dtypes[own])
+        parts[key] = Block(own_spec, block.columns[own], block.size, block.first)
+    return {key: parts[key] for key in keys.as_written}
+
+
+@dataclasses.dataclass
+class ZipPreprocessor:
+    """A `Preprocessor` that applies another one to the batch of each member."""
+
+    _preprocessor: Preprocessor
+    _source: Source
+
+    @property
+    def is_random(self) -> bool:
+        return self._preprocessor.is_random
+
+    def __call__(self, raw: Block, start: int, stop: int) -> Block:
+        parts = {}
+        for key, block in split(raw).items():
+            preprocess: Any = preprocessor_for(self._source.members[key].source, self._preprocessor)
+            block = preprocess(block, start, stop)
+            parts[key], stop = BlockSlice(block, 0, block.size), start + block.size
+        return joined(parts, raw.first + start, stop - start)
+
+
+def preprocessor_for(source: Source, preprocessor: Preprocessor | None) -> Preprocessor | None:
+    return (
+        ZipPreprocessor(preprocessor, source) if preprocessor and source.members else preprocessor
+    )
