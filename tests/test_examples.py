@@ -10,6 +10,7 @@ import lstm_with_states
 import numpy as np
 import pytest
 import quickstart
+import semi_supervised
 import wgan_gp
 import word2vec
 from helpers import AUTO_ENGINE, only_on
@@ -99,6 +100,12 @@ def test_the_eager_classifier_branches_and_reaches_its_breakpoint(monkeypatch):
     assert rows == [48] * 6
     assert model.history.history["val_accuracy"][-1] > 0.9
     assert 0 < model.skipped == 6 * 19 - int(model.optimizer.iterations)
+
+
+def test_unlabelled_digits_help_the_mean_teacher(capsys):
+    alone, helped = semi_supervised.main(seeds=2, steps=3000)
+    assert 0.8 < alone < helped - 0.02
+    assert f"{helped:.1%}" in capsys.readouterr().out
 
 
 def test_the_wgan_draws_varied_digits(tmp_path):

@@ -76,7 +76,7 @@ def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
 class ArraySource(Source):
     """Batches of a table's rows. It gathers a block at a time, and copies or loads no more.
 
-    If it `may_span_passes` and has no short batch, `index` counts on through the later passes.
+    Where its blocks span passes, `index` counts on through the later ones.
     """
 
     shapes_vary = False
@@ -97,6 +97,7 @@ class ArraySource(Source):
         self._rows = rows
         self._batch_size = batch_size or (math.ceil(len(rows) / steps) if steps else 32)
         self.length = math.ceil(len(rows) / self._batch_size)
+        self.can_span_passes = not len(rows) % self._batch_size
         self._shuffle = shuffle
         self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}
@@ -105,7 +106,7 @@ class ArraySource(Source):
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         start = self.index * self._batch_size
-        spans = self.may_span_passes and not len(self._rows) % self._batch_size
+        spans = self.can_span_passes and self.may_span_passes
         left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
         block = Block.empty(self._spec(rows), self.index)

@@ -24,6 +24,7 @@ class BatchSpec:
     structure: Structure
     shapes: tuple[Shape, ...]
     dtypes: tuple[Any, ...]  # A NumPy dtype, or the backend's `composite_dtype`.
+    most_batches: int = MAX_BLOCK_STEPS  # Fewer if no more can come in a row, to save padding.
 
     @classmethod
     def of(cls, structure: Structure, leaves: list[Any]) -> "BatchSpec":
@@ -46,7 +47,7 @@ class BatchSpec:
             math.prod(filter(None, shape)) * dtype.itemsize
             for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
         )
-        return max(1, min(MAX_BLOCK_STEPS, MAX_BLOCK_BYTES // nbytes))
+        return max(1, min(self.most_batches, MAX_BLOCK_BYTES // nbytes))
 
 
 def content_of(leaves: list[Any]) -> bytes:

@@ -50,6 +50,7 @@ class Source(abc.ABC):
     tracks_position = False  # Set when a checkpoint may ask for a position.
     order_seed: int | None = None  # Set if the source is shuffled here.
     moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
+    can_span_passes = False  # Whether one block could hold the batches of several passes.
     may_span_passes = False  # Set if nobody needs to see where a pass ends.
     cut_short_by: str | None = None  # The member that ran out inside a pass.
 

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint.schema import DataSignature
-from kerasloop.data.block import BatchSpec, Block, BlockSlice
+from kerasloop.data.block import MAX_BLOCK_STEPS, BatchSpec, Block, BlockSlice
 from kerasloop.data.buffer import BlockBuffer, Preprocessor
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.resumable import ResumableFeed
@@ -38,12 +38,15 @@ class ZipSource(Source):
         self._until = until
         self._rewinds = rewinds
         self._first_leaders = _first_leaders(sources, until)
+        self._most_batches = _most_in_a_row(sources.values())
         self._ahead = 0  # Batches that were joined and are not used yet.
+        self._capacity = 1  # Of the last block. To read more would leave the members odd ends.
         self._sharing: set[str] = set()  # The members that draw from TensorFlow's generator.
         self.lead_with(self._first_leaders)
         self.endless = all(sources[key].endless for key in self.leaders)
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
+        count = min(count, self._capacity)
         if not self._ahead and not self._prepare_members(count, seconds):
             self.drained = True
             return
@@ -53,8 +56,11 @@ class ZipSource(Source):
             if (part := self._next_of(key, count, seconds, restarts=not self._ahead)) is None:
                 return
             parts[key], count = part, min(count, part.stop - part.start)
-        block = joined({key: parts[key] for key in self.members}, self.index, count)
+        block = joined(
+            {key: parts[key] for key in self.members}, self.index, count, self._most_batches
+        )
         into.append(block)
+        self._capacity = block.spec.capacity
         self.index += block.size
         self._ahead += block.size
         self._follow_leader()
@@ -160,7 +166,13 @@ def _first_leaders(sources: Mapping[str, Source], until: str) -> list[str]:
     return known[:1] + [key for key in lengths if key not in known] or list(sources)[:1]
 
 
-def joined(parts: Mapping[str, BlockSlice], first: int, count: int) -> Block:
+def _most_in_a_row(sources: Iterable[Source]) -> int:
+    """A block ends with a member's pass. It is rounded up, since each bound is compiled anew."""
+    lengths = [source.length for source in sources if source.length and not source.can_span_passes]
+    return min([MAX_BLOCK_STEPS, *(1 << length.bit_length() for length in lengths)])
+
+
+def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches: int) -> Block:
     """Returns a block of up to `count` dicts. Its columns are views of those of the parts."""
     ordered = [parts[key] for key in sorted(parts)]
     specs = [part.block.spec for part in ordered]
@@ -168,6 +180,7 @@ def joined(parts: Mapping[str, BlockSlice], first: int, count: int) -> Block:
         dict_structure({key: part.block.spec.structure for key, part in parts.items()}),
         tuple(shape for one in specs for shape in one.shapes),
         tuple(dtype for one in specs for dtype in one.dtypes),
+        most_batches,
     )
     columns = [c[at : at + spec.capacity] for block, at, _ in ordered for c in block.columns]
     return Block(spec, columns, min(count, spec.capacity), first)
@@ -201,7 +214,7 @@ class ZipPreprocessor:
             preprocess: Any = preprocessor_for(self._source.members[key].source, self._preprocessor)
             block = preprocess(block, start, stop)
             parts[key], stop = BlockSlice(block, 0, block.size), start + block.size
-        return joined(parts, raw.first + start, stop - start)
+        return joined(parts, raw.first + start, stop - start, raw.spec.most_batches)
 
 
 def preprocessor_for(source: Source, preprocessor: Preprocessor | None) -> Preprocessor | None:

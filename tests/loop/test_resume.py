@@ -100,8 +100,11 @@ def for_this_backend(labels):
             5,
             "arrays.xla pipeline.graph global-generator.graph stateful.graph grain.xla updates.xla",
         ),
-        (11, "arrays.graph pipeline.xla generator.xla pydataset.graph grain.graph varying.auto"),
-        (8, "generator.graph pydataset.xla stateful.xla gan.xla loader.xla"),
+        (
+            11,
+            "arrays.graph pipeline.xla generator.xla pydataset.graph grain.graph varying.auto",
+        ),
+        (8, "generator.graph pydataset.xla stateful.xla gan.xla loader.xla zipped.graph"),
         (19, "global-generator.xla recurrent.xla recurrent.graph gan.graph loader.graph"),
     ],
 )
@@ -123,7 +126,7 @@ def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
 
 @pytest.mark.slow
 def test_a_run_that_is_stopped_several_times(tmp_path):
-    labels = for_this_backend("arrays.xla global-generator.graph loader.xla")
+    labels = for_this_backend("arrays.xla global-generator.graph loader.xla zipped.xla")
     for label in labels:
         with pytest.raises(KeyboardInterrupt):
             runs.run(*label.split("."), tmp_path / label, [Interrupter(5)])

@@ -53,9 +53,9 @@ def stacked(block: Block, padded: bool) -> list[tf.Tensor]:
 def _padded(batches: np.ndarray, missing: int) -> tf.Tensor:
     if not missing:
         return tf.constant(batches)
-    flat = tf.constant(batches.reshape(len(batches), batches[0].size))
-    shape = len(batches) + missing, *batches.shape[1:]
-    return tf.reshape(tf.pad(flat, [[0, missing], [0, 0]]), shape)
+    padded = np.zeros((len(batches) + missing, *batches.shape[1:]), batches.dtype)
+    padded[: len(batches)] = batches
+    return tf.constant(padded)
 
 
 def _type_spec(shape: Shape, dtype: Any) -> tf.TypeSpec:
