@@ -61,14 +61,14 @@ class MixinState:
 
     def check_testable(self) -> None:
         if has_group(self.model) and not is_overridden(self.model, "test_step"):
-            self.updates().check_testable()
+            self.updates().planner.check_testable()
 
     @contextlib.contextmanager
     def testing(self, keeps_state: bool) -> Iterator[None]:
         """Surrounds an evaluation. If it `keeps_state`, the metrics and seeds are put back."""
         with (
             self._keeping_state() if keeps_state else contextlib.nullcontext(),
-            self.updates().testing() if has_group(self.model) else contextlib.nullcontext(),
+            self.updates().planner.testing() if has_group(self.model) else contextlib.nullcontext(),
         ):
             yield
 

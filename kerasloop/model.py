@@ -200,7 +200,7 @@ class CustomFitModel:
             optimizer.attach(self)
             if not is_overridden(self, "train_step"):
                 with contextlib.suppress(PrivateNameError):  # A saved model still loads.
-                    state_of(self).updates().check()
+                    state_of(self).updates().planner.check()
         return result
 
     @filter_traceback
@@ -318,7 +318,7 @@ class CustomFitModel:
             return
         if data_batch is not None and has_group(self) and not is_overridden(self, "train_step"):
             state_of(self).updates().build(data_batch)
-            if not state_of(self).updates().has_compiled_loss:
+            if not state_of(self).updates().planner.has_compiled_loss:
                 return
         self._inherited()._symbolic_build(iterator, data_batch)
 

@@ -169,6 +169,21 @@ def resumable(strategy, folder, callbacks=()):
     return runs.outcome(model, history)
 
 
+def zip_in_two_calls(strategy, folder):
+    """Returns the weights of a resumed run, and of an unbroken one."""
+
+    def weights(steps, checkpoint):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = recipes.MeanTeacher.model()
+        data = kerasloop.Zip({"labelled": runs.Reshuffling(), "unlabelled": X[:12]}, 4)
+        model.fit_custom(data, max_steps=steps, checkpoint=checkpoint, verbose=0)
+        return [weight.tolist() for weight in model.get_weights()]
+
+    weights(7, folder)
+    return weights(12, folder), weights(12, None)
+
+
 def mirrored(folder):
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -189,6 +204,7 @@ def worker(folder, task):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     if task == "cases":
         results = {case.__name__: train(case, strategy.scope) for case in CASES}
+        results["zip"] = zip_in_two_calls(strategy, folder / "zip")
         return results | {"stops": stops(strategy, rank, folder)}
     if task == "finish":
         return [resumable(strategy, folder / "run"), resumable(strategy, None)]

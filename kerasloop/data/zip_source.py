@@ -1,21 +1,19 @@
-"""The source for a `Zip`, and the joining and splitting of its blocks."""
+"""The source for a `Zip`."""
 
 import contextlib
-import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint.schema import DataSignature
-from kerasloop.data.block import MAX_BLOCK_STEPS, BatchSpec, Block, BlockSlice
-from kerasloop.data.buffer import BlockBuffer, Preprocessor
+from kerasloop.data.block import MAX_BLOCK_STEPS, Block, BlockSlice
+from kerasloop.data.buffer import BlockBuffer
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.source import Position, Source
-from kerasloop.data.structure import dict_structure, leaf_count
 from kerasloop.data.zip import LONGEST, SHORTEST
+from kerasloop.data.zip_blocks import joined
 
 
 class ZipSource(Source):
@@ -170,54 +168,3 @@ def _most_in_a_row(sources: Iterable[Source]) -> int:
     """A block ends with a member's pass. It is rounded up, since each bound is compiled anew."""
     lengths = [source.length for source in sources if source.length and not source.can_span_passes]
     return min([MAX_BLOCK_STEPS, *(1 << length.bit_length() for length in lengths)])
-
-
-def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches: int) -> Block:
-    """Returns a block of up to `count` dicts. Its columns are views of those of the parts."""
-    ordered = [parts[key] for key in sorted(parts)]
-    specs = [part.block.spec for part in ordered]
-    spec = BatchSpec(
-        dict_structure({key: part.block.spec.structure for key, part in parts.items()}),
-        tuple(shape for one in specs for shape in one.shapes),
-        tuple(dtype for one in specs for dtype in one.dtypes),
-        most_batches,
-    )
-    columns = [c[at : at + spec.capacity] for block, at, _ in ordered for c in block.columns]
-    return Block(spec, columns, min(count, spec.capacity), first)
-
-
-def split(block: Block) -> dict[str, Block]:
-    """Returns the members' blocks that `joined` made this one of."""
-    (_, keys, structures), spec = block.spec.structure, block.spec
-    parts, start = {}, 0
-    for key, structure in zip(keys, structures, strict=True):
-        own = slice(start, start := start + leaf_count(structure))
-        own_spec = BatchSpec(structure, spec.shapes[own], spec.dtypes[own])
-        parts[key] = Block(own_spec, block.columns[own], block.size, block.first)
-    return {key: parts[key] for key in keys.as_written}
-
-
-@dataclasses.dataclass
-class ZipPreprocessor:
-    """A `Preprocessor` that applies another one to the batch of each member."""
-
-    _preprocessor: Preprocessor
-    _source: Source
-
-    @property
-    def is_random(self) -> bool:
-        return self._preprocessor.is_random
-
-    def __call__(self, raw: Block, start: int, stop: int) -> Block:
-        parts = {}
-        for key, block in split(raw).items():
-            preprocess: Any = preprocessor_for(self._source.members[key].source, self._preprocessor)
-            block = preprocess(block, start, stop)
-            parts[key], stop = BlockSlice(block, 0, block.size), start + block.size
-        return joined(parts, raw.first + start, stop - start, raw.spec.most_batches)
-
-
-def preprocessor_for(source: Source, preprocessor: Preprocessor | None) -> Preprocessor | None:
-    return (
-        ZipPreprocessor(preprocessor, source) if preprocessor and source.members else preprocessor
-    )

@@ -19,7 +19,7 @@ from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.shared_feed import SharedFeed
 from kerasloop.data.source import Source
 from kerasloop.data.transforms import Narrowing
-from kerasloop.data.zip_source import preprocessor_for
+from kerasloop.data.zip_blocks import preprocessor_for
 from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.signals import Signals
@@ -65,7 +65,8 @@ class Assembly:
             randomness = SourceRandomness(private=source.name if is_private else None)
         if wants_floatx(self.mixin.model, method):
             transforms = [*transforms, Narrowing(source.name)]
-        buffer = BlockBuffer(source.name, transforms, preprocessor_for(source, self._preprocessor))
+        preprocessor = self._preprocessor and preprocessor_for(source, self._preprocessor)
+        buffer = BlockBuffer(source.name, transforms, preprocessor)
         parts = source, buffer, randomness, contextlib.nullcontext
         feed = ResumableFeed(*parts) if self.cluster.size == 1 else SharedFeed(*parts, self.cluster)
         for one, _ in feed.with_members():

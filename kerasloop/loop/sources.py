@@ -149,7 +149,7 @@ class _Opener:
             size, argument = data.batch_sizes[key] or self.batch_size, f"members[{key!r}]"
             opener = dataclasses.replace(self, argument=argument, batch_size=size, is_member=True)
             sources[key] = opener.open_packed(f"the member {key!r} of {name}", member)
-        if not self.is_validation:
+        if not self.is_validation and any(source.runs_user_code for source in sources.values()):
             # The members' generators follow from NumPy's, and a later call needs other numbers.
             np.random.random()
         return ZipSource(name, sources, data.until, rewinds=self.method == "test_step")

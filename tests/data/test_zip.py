@@ -356,6 +356,18 @@ def test_without_a_replay_only_the_members_that_need_one_start_afresh(tmp_path):
     assert (c[:3] != c[3:6], epoch_lengths(history)) == (True, [6, 6])
 
 
+def test_members_that_may_still_prove_the_longest_start_afresh_together(tmp_path):
+    def train(*callbacks):
+        data = Zip({"a": pairs(6), "b": lambda: counting(5)})
+        options = {"checkpoint": Checkpoint(tmp_path, replay="none"), "callbacks": callbacks}
+        return ZipTape().fit_custom(data, epochs=2, **QUIET | EAGER | options)
+
+    with pytest.raises(Crash):
+        train(raising(Crash, 3))
+    with pytest.warns(UserWarning, match="afresh"):
+        assert epoch_lengths(train())[1] == 6
+
+
 def test_the_checkpoint_of_another_zip_is_refused(tmp_path):
     def train(data):
         ZipTape().fit_custom(data, batch_size=2, checkpoint=tmp_path, **EAGER)
@@ -439,6 +451,7 @@ def test_sources_in_a_plain_container_are_refused_by_naming_zip(tape, kind):
         ([{"a": rows(2)}, {"b": 2}], "must name members: 'a'"),
         ([{"a": rows(2)}, None, "b"], "'longest', 'shortest', 'a'"),
         ([{"longest": rows(2)}], "ambiguous"),
+        ([dict.fromkeys("ab", counting())], "the same iterator"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(arguments, message):

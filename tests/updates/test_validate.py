@@ -99,6 +99,18 @@ def test_compiled_metrics_need_no_compiled_loss():
     assert_close({k: v for k, v in logs.items() if "val" in k}, {"val_mse": [errors(model)[0]]})
 
 
+def test_a_test_step_of_the_users_logs_nothing_of_training():
+    class Own(Semi):
+        def test_step(self, *arguments):
+            return keras.Model.test_step(self, *arguments)
+
+    model = Own()
+    model.compile({"default": Update(SGD(0.01), loss="unsupervised", validate=False)}, "mse")
+    logs = model.fit_custom(TRAINING, validation_data=(X, Y), verbose=0).history
+    assert not {"val_default_loss", "val_extra"} & logs.keys()
+    assert_close(logs["val_loss"], [errors(model)[0]])
+
+
 def test_having_nothing_to_validate_is_an_error_before_training():
     model = semi()
     with pytest.raises(ValueError, match="every update has `validate=False`"):

@@ -41,12 +41,10 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
 
 def build_before_fit(mixin: MixinState, iterator: Any) -> bool:
     """Also makes what the steps would, so that the state which `fit` takes is complete."""
-    model, updates = mixin.model, mixin.updates()
-    if (batch := building.first_batch(mixin, iterator)) is None:
+    model, planner = mixin.model, mixin.updates().planner
+    if (batch := building.build_from_iterator(mixin, iterator)) is None:
         return True
-    building.build(mixin, batch)
-    updates.built_for_fit.add(updates.is_testing)
-    for is_training in [not updates.is_testing] if updates.differ else [True, False]:
+    for is_training in [not planner.is_testing] if planner.differ else [True, False]:
         step = model.train_step if is_training else model.test_step
         state = [[v.value for v in group] for group in state_variables(model, is_training)]
         # The batch may be meant for the other step. If not, `fit` meets the same error.

@@ -41,14 +41,18 @@ def build_optimizer(model: keras.Model) -> None:
         model.optimizer.build(model.trainable_variables)
 
 
-def first_batch(mixin: MixinState, iterator: Any) -> Any:
-    """Returns the first batch of Keras's iterator, or None if the updates were built before."""
-    if mixin.updates().is_testing in mixin.updates().built_for_fit:
+def build_from_iterator(mixin: MixinState, iterator: Any) -> Any:
+    """Builds on the first batch of Keras's iterator and returns it, unless that was done before."""
+    planner = mixin.updates().planner
+    if planner.is_testing in planner.built_for_fit:
         return None
     batch = next(iter(iterator.data_adapter.get_numpy_iterator()), None)
     if batch is None:
         raise ValueError("Cannot build the model: the data is empty, and gave no batch.")
-    return keras.tree.map_structure(lambda x: x if x is None else _tensor(x), batch)
+    batch = keras.tree.map_structure(lambda x: x if x is None else _tensor(x), batch)
+    build(mixin, batch)
+    planner.built_for_fit.add(planner.is_testing)
+    return batch
 
 
 def _tensor(leaf: Any) -> Any:

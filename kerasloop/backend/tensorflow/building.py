@@ -27,7 +27,7 @@ def build(mixin: MixinState, batch: Any, method: str, eagerly: bool) -> None:
         with contextlib.suppress(*excused), _strategy_scope(model):
             _keras.symbolic_build(model, data_batch=batch)
     elif not is_custom:
-        if eagerly and (not has_group(model) or mixin.updates().has_compiled_loss):
+        if eagerly and (not has_group(model) or mixin.updates().planner.has_compiled_loss):
             # Outside any trace, so that what a layer's `build` assigns takes effect.
             _keras.build_as_a_call_would(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
         if has_group(model):

@@ -19,7 +19,5 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
 
 
 def build_before_fit(mixin: MixinState, iterator: Any) -> bool:
-    if (batch := building.first_batch(mixin, iterator)) is not None:
-        building.build(mixin, batch)
-        mixin.updates().built_for_fit.add(mixin.updates().is_testing)
+    building.build_from_iterator(mixin, iterator)
     return True

@@ -100,6 +100,7 @@ def test_two_workers_match_one_device_stop_together_and_only_the_chief_writes(tm
     chief, other = map(result_in, outputs)
     assert chief == other
     assert_like_one_device(chief)
+    assert chief["zip"][0] == chief["zip"][1]
     assert (chief["stops"]["callback"], chief["stops"]["early stopping"]) == (3, 8)
     assert "Epoch 2/9" in outputs[0]
     assert "early stopping" in outputs[0].partition("RESULT")[0]

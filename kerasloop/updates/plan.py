@@ -1,0 +1,164 @@
+"""The plans of the two steps: which losses each calls, and which variables each loss moves."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.backend import backend
+from kerasloop.updates.building import forward_pass, has_call, mark_built_if_without_call
+from kerasloop.updates.group import has_group
+from kerasloop.updates.losses import Member, SharedLoss
+from kerasloop.updates.ownership import (
+    DEFAULT,
+    after_function,
+    loss_function,
+    loss_identity,
+    owned_variables,
+)
+from kerasloop.updates.update import Update
+from kerasloop.utils.checks import warn
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.wrapping import patched
+
+TestPlan = list[tuple[SharedLoss, list[str]]]  # Each distinct loss, with the updates that log it.
+
+
+class Planner:
+    """The maker of those plans. It first builds the layers that the losses call.
+
+    If an update has `validate=False`, the two steps `differ`: each takes its own kind of batch,
+    and so must be built and planned apart.
+    """
+
+    def __init__(
+        self, model: keras.Model, dry_run: Callable[[Any, list[SharedLoss]], None]
+    ) -> None:
+        group = model.optimizer if has_group(model) else None
+        self._model = model
+        self._dry_run = dry_run
+        self._updates = group.updates if group else {DEFAULT: Update(model.optimizer)}
+        self._optimizers = group.by_name if group else {DEFAULT: model.optimizer}
+        self._tested = [name for name, update in self._updates.items() if update.validate]
+        self.identities = {name: loss_identity(model, u) for name, u in self._updates.items()}
+        self.differ = len(self._tested) < len(self._updates)
+        self.is_testing = False  # Set only if the steps differ.
+        self.built_for_fit: set[bool] = set()  # By `is_testing`, what Keras's `fit` has built.
+        self.plan: list[SharedLoss] | None = None  # Of training.
+        self._planned_for: list[int] = []  # The ids of the weights that were trainable.
+        self._test_plan: TestPlan | None = None
+
+    @property
+    def tests_only_metrics(self) -> bool:
+        has_loss = self._model.loss or is_overridden(self._model, "compute_loss")
+        return not (self._tested or has_loss)
+
+    @property
+    def has_compiled_loss(self) -> bool:
+        """Whether the present kind of step calls the model, for its compiled loss or metrics."""
+        return None in self._present_identities().values()
+
+    def testing(self, is_testing: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds whatever builds for one kind of step, runs it or reads its logs."""
+        return patched(self, is_testing=is_testing) if self.differ else contextlib.nullcontext()
+
+    def check(self) -> None:
+        """Raises now whatever is already known to be wrong."""
+        for name, update in self._updates.items():
+            loss_function(self._model, name, update)
+            after_function(self._model, name, update)
+        if self._is_built():
+            owned_variables(self._model, self._updates)
+            mark_built_if_without_call(self._model)
+
+    def check_testable(self) -> None:
+        model = self._model
+        has_metrics = _keras.compiled_metrics(model) or is_overridden(model, "compute_metrics")
+        if not (self._tested or has_call(model)) or (self.tests_only_metrics and not has_metrics):
+            raise ValueError(
+                "There is nothing to validate or evaluate: every update has `validate=False`. "
+                "Give the model a `call`, and pass `loss` or `metrics` to `compile`."
+            )
+
+    def for_testing(self, data: Any) -> TestPlan:
+        if not self.differ:
+            plan = self.for_training(data)
+            return [
+                (shared, [name for p in plan if p.identity == identity for name in p.names])
+                for identity, shared in {shared.identity: shared for shared in plan}.items()
+            ]
+        if self._test_plan is None:  # Without owners: training's layers may not be built yet.
+            self.check_testable()
+            if not self._is_built():
+                self._build_layers(data)
+            tested = self._present_identities().items()
+            self._test_plan = [
+                (SharedLoss([], loss, identity), [name for name, its in tested if its == identity])
+                for identity, loss in self._distinct_losses().items()
+            ]
+        return self._test_plan
+
+    def for_training(self, data: Any) -> list[SharedLoss]:
+        """Plans again after a layer is frozen, as Keras's own step looks at each trace."""
+        if self.plan is None or self._planned_for != self._trainable_ids():
+            if self.plan is None and not self._is_built():
+                self._build_layers(data)
+            mark_built_if_without_call(self._model)
+            plan = self._make_plan()
+            if len(plan) > 1 and backend().is_eager(self._model):
+                self._dry_run(data, plan)
+            self.plan, self._planned_for = plan, self._trainable_ids()
+        return self.plan
+
+    def _present_identities(self) -> dict[str, Any]:
+        """Returns the loss of each update that takes part in the present kind of step."""
+        if not self.is_testing:
+            return self.identities
+        return {name: self.identities[name] for name in self._tested} or {DEFAULT: None}
+
+    def _trainable_ids(self) -> list[int]:
+        return list(map(id, self._model.trainable_weights))
+
+    def _is_built(self) -> bool:
+        waits_for_call = self.has_compiled_loss and not self._model.built
+        return not waits_for_call and all(layer.built for layer in _keras.sublayers(self._model))
+
+    def _distinct_losses(self) -> dict[Any, Callable[..., Any] | None]:
+        """Returns those of the present kind of step, by identity."""
+        return {
+            identity: identity and loss_function(self._model, name, self._updates[name])
+            for name, identity in self._present_identities().items()
+        }
+
+    def _make_plan(self) -> list[SharedLoss]:
+        plan: list[SharedLoss] = []
+        owned, functions = owned_variables(self._model, self._updates), self._distinct_losses()
+        for name, update in self._updates.items():
+            if not owned[name]:
+                continue
+            identity, after = self.identities[name], after_function(self._model, name, update)
+            if (plan and (plan[-1].identity, plan[-1].repeat)) != (identity, update.repeat):
+                plan.append(SharedLoss([], functions[identity], identity, update.repeat))
+            member = Member(name, self._optimizers[name], owned[name], update.every, after)
+            plan[-1].members.append(member)
+        if not plan:
+            if not self.has_compiled_loss:
+                raise ValueError("Every update is frozen, so there is nothing to train or to log.")
+            warn("The model does not have any trainable weights.")
+        if self.has_compiled_loss and all(shared.loss for shared in plan):
+            plan.append(SharedLoss([], None))  # It moves nothing, but the logs need it.
+        return plan
+
+    def _build_layers(self, data: Any) -> None:
+        distinct, training = self._distinct_losses(), not self.is_testing
+
+        def call_each(batch: Any) -> None:
+            for loss in distinct.values():
+                if loss is None:
+                    forward_pass(self._model, batch)
+                else:
+                    loss(batch, training)
+
+        backend().build_by_calling(self._model, call_each, data)
