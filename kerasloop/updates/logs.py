@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ from keras import ops
 from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.utils.checks import listed
-from kerasloop.utils.wrapping import wrapped
+from kerasloop.utils.wrapping import patched
 
 
 class UpdateLogs:
@@ -89,19 +89,18 @@ class FedMetrics:
     def among(self, metrics: Iterable[keras.Metric]) -> list[keras.Metric]:
         return [metric for metric in metrics if self._fed is None or id(metric) in self._fed]
 
-    @contextlib.contextmanager
-    def watching(self, all_metrics: Callable[[], list[keras.Metric]]) -> Iterator[None]:
-        """Surrounds a step. A metric that the step makes counts as fed."""
+    def watching(self, all_metrics: Callable[[], list[keras.Metric]]) -> contextlib.ExitStack:
+        """Returns a context to surround a step. A metric that the step makes counts as fed."""
         fed = self._fed = self._fed or set()
-        before = all_metrics()
+        before, stack = all_metrics(), contextlib.ExitStack()
 
         def note(metric: int, update_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             fed.add(metric)
             return update_state(*args, **kwargs)
 
-        with contextlib.ExitStack() as stack:
-            for metric in (metric for metric in before if id(metric) not in fed):
-                noting = functools.partial(note, id(metric))
-                stack.enter_context(wrapped([metric], "update_state", noting))
-            yield
-        fed |= set(map(id, all_metrics())) - set(map(id, before))
+        for metric in before:
+            if id(metric) not in fed:
+                noting = functools.partial(note, id(metric), metric.update_state)
+                stack.enter_context(patched(metric, update_state=noting))
+        stack.callback(lambda: fed.update(set(map(id, all_metrics())) - set(map(id, before))))
+        return stack

@@ -6,18 +6,25 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def patched(target: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes on one instance, unseen by Keras's tracking, and then puts all back."""
-    attributes = vars(target)
-    previous = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(previous)
+class patched:
+    """A context that sets attributes on one instance, unseen by Keras's tracking.
+
+    It is no generator, since `torch.compile` fails on one around a break in its graph.
+    """
+
+    def __init__(self, target: Any, **values: Any) -> None:
+        self._attributes = vars(target)
+        self._values = values
+
+    def __enter__(self) -> None:
+        attributes = self._attributes
+        self._previous = {name: attributes[name] for name in self._values if name in attributes}
+        attributes.update(self._values)
+
+    def __exit__(self, *_: object) -> None:
+        for name in self._values:
+            del self._attributes[name]
+        self._attributes.update(self._previous)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Several sources side by side."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -401,15 +402,17 @@ def test_ctrl_c_breaks_into_a_member_and_the_resume_is_exact(tmp_path):
         def member():
             for batch in counting(9):
                 interrupter.on_train_batch_end()
+                given.append(batch)
                 yield batch
 
         model, data = ZipTape(), Zip({"a": Stateful(4), "b": member})
         model.fit_custom(data, checkpoint=tmp_path, **EAGER)
         return model.columns()
 
+    given = []
     with pytest.raises(KeyboardInterrupt):
         train(Interrupter(7))
-    assert 0 < saved_step(tmp_path) < 7
+    assert 0 < saved_step(tmp_path) <= len(given) == 6
     assert train(Interrupter(None)) == [[0, 1, 2, 3, 0, 1, 2, 3, 0], list(range(9))]
 
 
@@ -424,6 +427,20 @@ def test_every_member_of_a_validation_set_starts_again_each_time(tmp_path, kind)
         train(2)
         numbers = train(4).history["val_v_number"]
     assert (numbers, warned) == ([1 + 4 * BASE] * 4, [])
+
+
+def test_each_validation_finds_its_longest_member_anew(tape):
+    lengths = iter([2, 2, 5])  # The first validation restarts it once.
+    held = Zip({"a": pairs(3), "b": lambda: counting(next(lengths))})
+    history = tape.fit_custom(Zip({"a": pairs(1)}), epochs=2, validation_data=held, **QUIET)
+    assert history.history["val_number"] == [2, 1 + 4 * BASE]
+
+
+def test_a_members_state_must_come_back_as_it_was(tmp_path):
+    member = Stateful(3)
+    member.state_dict = lambda: collections.UserDict(a=1)
+    with pytest.raises(TypeError, match=r"x.members\['a'\].state_dict"):
+        ZipTape().fit_custom(Zip({"a": member}), checkpoint=tmp_path, **EAGER)
 
 
 def test_an_evaluation_that_a_member_cuts_short_is_warned_of(tape):

@@ -9,6 +9,7 @@ import runs
 import torch
 from adversarial import wgan
 from helpers import Tape, assert_close, counting, regression, two_layers, user_warnings
+from recipes import FIT, MeanTeacher
 from torch.utils.data import DataLoader, TensorDataset
 
 import kerasloop
@@ -176,6 +177,15 @@ def test_a_model_that_keras_compiles_is_not_taken_for_one_with_its_own_compile(t
     model = two_layers(optimizer={"body": "adam", "head": "sgd"})
     model.save(tmp_path / "model.keras")
     assert list(keras.models.load_model(tmp_path / "model.keras").optimizers) == ["body", "head"]
+
+
+@pytest.mark.slow
+def test_torch_compile_runs_an_after_and_a_validation_of_its_own():
+    def train(engine):
+        model, options = MeanTeacher.model(), FIT | {"validation_data": (X[:4], Y[:4])}
+        return model, model.fit_custom(*MeanTeacher.data, engine=engine, **options)
+
+    assert_close(train("compile"), train("eager"), tolerance=1e-4)
 
 
 def shared_gan():
