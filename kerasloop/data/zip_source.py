@@ -54,9 +54,8 @@ class ZipSource(Source):
             if (part := self._next_of(key, count, seconds, restarts=not self._ahead)) is None:
                 return
             parts[key], count = part, min(count, part.stop - part.start)
-        block = joined(
-            {key: parts[key] for key in self.members}, self.index, count, self._most_batches
-        )
+        as_written = {key: parts[key] for key in self.members}
+        block = joined(as_written, self.index, count, self._most_batches)
         into.append(block)
         self._capacity = block.spec.capacity
         self.index += block.size
