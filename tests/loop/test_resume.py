@@ -277,7 +277,7 @@ def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
         def load_state_dict(self, state):
             self.state = state
 
-    def train(*callbacks):
+    def train(*callbacks, in_validation=False):
         path, counter = tmp_path / "by-step/{epoch}-{batch}.weights.h5", Counter()
         saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=4)
         board = keras.callbacks.TensorBoard(tmp_path, update_freq=4, write_graph=False)
@@ -288,11 +288,14 @@ def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
                 counting(), steps_per_epoch=5, callbacks=callbacks, **options, **EAGER
             )
         except KeyboardInterrupt:
+            # As in `fit`, its writers are still TensorFlow's default, and would fail later tests.
+            if in_validation:
+                board.on_test_end({})
             board.on_train_end()
         return counter.state
 
     train(Interrupter(3))
-    train(Interrupter(1, "on_test_batch_end"))
+    train(Interrupter(1, "on_test_batch_end"), in_validation=True)
     assert train() == {"steps": 10, "tests": 2, "epochs": (1, 2)}
     names = sorted(path.name for path in (tmp_path / "by-step").iterdir())
     assert names == ["2-4.weights.h5", "3-3.weights.h5"]
