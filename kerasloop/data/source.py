@@ -45,6 +45,7 @@ class Source(abc.ABC):
     shapes_vary: bool | None = None  # In more than the batch size. None if nobody can tell.
     replays = False  # Whether `seek` reads everything again.
     runs_user_code = True
+    may_hold_position = False  # Its `data` may, so that two readers would move each other.
     reads_in_background = False  # On threads of its own, however little is asked of it.
     may_be_batches = False  # A list of arrays, which the user may have meant as batches.
     tracks_position = False  # Set when a checkpoint may ask for a position.

@@ -44,6 +44,7 @@ class StreamSource(Source):
         self.endless |= (length or 0) >= ENDLESS_LENGTH
         self.length = None if self.endless else length
         self.replays = not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict"))
+        self.may_hold_position = hasattr(data, "__iter__") or not self.replays
         self._rules = rules
         self._iterator: Iterator[Any] | None = None
         self._structure: Structure = None

@@ -37,6 +37,7 @@ class DatasetSource(StreamSource):
                 "itself: `fit_custom` shares each batch among the replicas."
             )
         super().__init__(name, data, rules)
+        self.may_hold_position = False
         specs = tf.nest.flatten(data.element_spec)
         self._dense = all(isinstance(leaf, tf.TensorSpec) for leaf in specs)
         if self._dense and any(leaf.shape.rank and None in leaf.shape[1:] for leaf in specs):

@@ -1,6 +1,6 @@
 """`Zip`: several sources that are read side by side."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from kerasloop.utils.checks import (
@@ -50,9 +50,6 @@ class Zip:
         check_choice("until", until, (LONGEST, SHORTEST, *members))
         if until in (LONGEST, SHORTEST) and until in members:
             raise ValueError(f"until={until!r} is ambiguous, since a member has that name.")
-        iterators = [id(member) for member in members.values() if isinstance(member, Iterator)]
-        if len(set(iterators)) < len(iterators):
-            raise ValueError("Two members are the same iterator. Give each one of its own.")
         self.members = dict(members)
         self.batch_sizes = by_name("batch_size", batch_size, members, "members", check_optional_int)
         self.until = until

@@ -91,6 +91,7 @@ class _Opener:
     shuffle: bool | str
     is_validation: bool = False
     is_member: bool = False  # Of a `Zip`.
+    readers: dict[int, str] = dataclasses.field(default_factory=dict)  # By the id of their data.
 
     def open_packed(self, name: str, data: Any) -> Source:
         """Opens data that is written as `validation_data` is."""
@@ -135,6 +136,11 @@ class _Opener:
             flat_series=is_task(self.model),
         )
         source = _source_for(name, data, rules, bool(self.shuffle))
+        if source.may_hold_position and (first := self.readers.setdefault(id(data), name)) != name:
+            raise ValueError(
+                f"The same {type(data).__name__} is both {first} and {name}, so reading one could "
+                "move the other. Make one for each member."
+            )
         is_once_enough = source.restarts or source.endless or self.steps
         return CachedSource(source) if self.is_validation and not is_once_enough else source
 

@@ -468,7 +468,6 @@ def test_sources_in_a_plain_container_are_refused_by_naming_zip(tape, kind):
         ([{"a": rows(2)}, {"b": 2}], "must name members: 'a'"),
         ([{"a": rows(2)}, None, "b"], "'longest', 'shortest', 'a'"),
         ([{"longest": rows(2)}], "ambiguous"),
-        ([dict.fromkeys("ab", counting())], "the same iterator"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(arguments, message):
@@ -493,6 +492,29 @@ def test_a_zip_that_cannot_be_used_is_refused_before_any_step(tape, member, opti
     with pytest.raises((TypeError, ValueError), match=message):
         tape.fit_custom(Zip({"a": rows(2), "b": member}, until="b"), **options, **EAGER)
     assert tape.trained() == []
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS))
+def test_two_members_may_be_one_object_only_if_it_holds_no_position(tape, kind):
+    same = KINDS[kind](3)
+    if kind in ("arrays", "short arrays", "function", "dataset", "filtered"):
+        tape.fit_custom(Zip({"a": same, "b": same}), epochs=2, **QUIET | EAGER)
+        assert tape.columns() == [[0, 1, 2] * 2] * 2
+        return
+    for again in (same, (same,), Zip({"c": same})):
+        with pytest.raises(ValueError, match=r"is both the member 'a' .* member 'b'"):
+            tape.fit_custom(Zip({"a": same, "b": again}), max_steps=1, **EAGER)
+    assert tape.trained() == []
+
+
+def test_the_logs_are_weighted_by_the_rows_of_the_member_that_sorts_first():
+    def loss(model, data, training):
+        return ops.mean(data["b"]) + 0 * ops.mean(model(data["a"]))
+
+    model = two_layers(optimizer={"default": Update("sgd", loss=loss)})
+    data = Zip({"b": rows(2), "a": regression(4)[0]}, batch_size={"a": 3, "b": 1})
+    history = model.fit_custom(data, shuffle=False, **EAGER)
+    assert_close(history.history["loss"], [(3 * 0 + 1 * 1) / 4])
 
 
 def test_the_compiled_loss_cannot_take_a_zip():

@@ -120,6 +120,16 @@ def test_having_nothing_to_validate_is_an_error_before_training():
         model.evaluate(X, Y, verbose=0)
 
 
+def test_an_edit_of_it_is_noticed_at_a_resume(tmp_path):
+    model = semi()
+    model.fit_custom(TRAINING, checkpoint=tmp_path, **EAGER)
+    model.compile({"default": Update(SGD(0.01), loss="unsupervised")})
+    with pytest.warns(
+        UserWarning, match="`validate` of the update 'default' was False .* now True"
+    ):
+        model.fit_custom(TRAINING, checkpoint=tmp_path, **EAGER)
+
+
 def test_a_callback_that_evaluates_changes_no_log():
     def train(*callbacks):
         keras.utils.set_random_seed(0)
