@@ -507,6 +507,17 @@ def test_two_members_may_be_one_object_only_if_it_holds_no_position(tape, kind):
     assert tape.trained() == []
 
 
+def test_a_callable_that_saves_its_position_cannot_be_two_members(tape):
+    class Reader:
+        def __call__(self):
+            return counting(3)
+
+        state_dict = load_state_dict = lambda *_: None
+
+    with pytest.raises(ValueError, match="The same Reader is both"):
+        tape.fit_custom(Zip(dict.fromkeys("ab", Reader())), **EAGER)
+
+
 def test_the_logs_are_weighted_by_the_rows_of_the_member_that_sorts_first():
     def loss(model, data, training):
         return ops.mean(data["b"]) + 0 * ops.mean(model(data["a"]))

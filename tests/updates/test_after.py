@@ -42,21 +42,19 @@ def test_it_runs_after_each_application_and_before_the_next_update(engine):
 
 @pytest.mark.parametrize("case", ["accumulates", "overflows", "is frozen"])
 def test_it_runs_when_no_weight_moves_unless_the_update_is_frozen(case):
-    runs = keras.Variable(0.0, trainable=False)
-    model, head = (
-        two_layers(),
-        SGD(gradient_accumulation_steps=9 if case == "accumulates" else None),
-    )
+    head = SGD(gradient_accumulation_steps=9 if case == "accumulates" else None)
     if case == "overflows":
         head = keras.optimizers.LossScaleOptimizer(head, 2.0**127)
-    model.runs, layer = runs, model.get_layer("head")
+    model = two_layers()
+    model.runs = keras.Variable(0.0, trainable=False)
+    layer = model.get_layer("head")
     layer.trainable = case != "is frozen"
     before = values(layer.weights)
     update = Update(head, after=lambda model: model.runs.assign_add(1))
     model.compile({"body": SGD(0.0), "head": update}, "mse")
     model.fit_custom(X, Y + 1e6, batch_size=len(X), epochs=3, engine=FIT_ENGINE, verbose=0)
     assert_close(values(layer.weights), before, tolerance=0)
-    assert values([runs]) == [0 if case == "is frozen" else 3]
+    assert values([model.runs]) == [0 if case == "is frozen" else 3]
 
 
 def state(model):
