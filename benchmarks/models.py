@@ -79,6 +79,18 @@ def attention(width: int, blocks: int, heads: int) -> Body:
     return body
 
 
+def transformer(width: int, blocks: int, heads: int) -> Body:
+    def body(x: keras.KerasTensor) -> keras.KerasTensor:
+        for _ in range(blocks):
+            attended = layers.MultiHeadAttention(heads, width // heads, dropout=0.1)(x, x)
+            x = layers.LayerNormalization()(x + layers.Dropout(0.1)(attended))
+            fed = layers.Dense(width)(layers.Dense(4 * width, "relu")(x))
+            x = layers.LayerNormalization()(x + layers.Dropout(0.1)(fed))
+        return layers.GlobalAveragePooling1D()(x)
+
+    return body
+
+
 def convolutional(*filters: int) -> Body:
     def make() -> list[keras.Layer]:
         pairs = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()) for n in filters]
@@ -102,6 +114,7 @@ TABULAR = Workload((30,), dense(64, 64), 1800, 32)
 MLP = Workload((28, 28), dense(128), 1800, 32)
 EMBEDDING = Workload((20,), embedded(50_000, 64), 100, 64, vocabulary=50_000)
 ATTENTION = Workload((28, 28), attention(64, 2, 4), 100, 32)
+TRANSFORMER = Workload((64,), embedded(8000, 128, transformer(128, 2, 4)), 50, 16, vocabulary=8000)
 LSTM_1 = Workload((28, 3), recurrent(layers.LSTM, 121, 121), 200, 1)
 LSTM_32 = Workload((28, 28), recurrent(layers.LSTM, 121, 121), 100, 32)
 CNN = Workload((28, 28, 1), convolutional(32, 64), 100, 64)

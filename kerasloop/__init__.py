@@ -6,6 +6,7 @@ from kerasloop.data.zip import Zip
 from kerasloop.diagnostics.plots import plot_history
 from kerasloop.mixing import mix_in
 from kerasloop.model import CustomFitModel
+from kerasloop.rate_finder import find_learning_rate
 from kerasloop.replacing import replace_fit
 from kerasloop.updates.grad import grad
 from kerasloop.updates.update import Update
@@ -19,6 +20,7 @@ __all__ = [
     "Zip",
     "__version__",
     "callbacks",
+    "find_learning_rate",
     "grad",
     "mix_in",
     "plot_history",

@@ -121,6 +121,14 @@ def metric_direction(metric: keras.Metric) -> str | None:
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
+RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
+
+
+def applications(optimizer: keras.Optimizer) -> int:
+    """Returns how often it was applied. Its `iterations` leave out those that only accumulate."""
+    return int(attribute(optimizer, "_iterations").numpy())
+
+
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """Returns the variables that the optimizer was built for."""
     variables = list(attribute(optimizer, "_trainable_variables"))
@@ -195,6 +203,7 @@ set_monitor_direction = caller("_set_monitor_op")
 steps_since_save = getter("_batches_seen_since_last_saving")
 is_profiling = getter("_should_trace")
 board_batches = getter("_global_train_batch")
+board_writer = getter("_train_writer")
 
 # They have looked for `optimizer.optimizers` since this class came, in Keras 3.15.
 CALLBACKS_KNOW_SEVERAL_OPTIMIZERS = hasattr(keras.optimizers, "MultiOptimizer")

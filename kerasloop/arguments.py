@@ -63,6 +63,7 @@ class Arguments:
     checkpoint: Any
     engine: Any
     max_block_steps: Any
+    record_steps: Any
 
     def __post_init__(self) -> None:
         self._until_data_ends = _means_all(self.steps_per_epoch)
@@ -74,6 +75,7 @@ class Arguments:
         self.max_time = checks.check_seconds("max_time", self.max_time)
         checks.check_choice("verbose", self.verbose, _VERBOSITIES)
         checks.check_choice("shuffle", self.shuffle, (True, False, "batch", None))
+        checks.check_choice("record_steps", self.record_steps, (False, True, "layers"))
         _check_engine(self.engine)
         self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
         split = self.validation_split = self.validation_split or 0.0

@@ -7,11 +7,15 @@ from typing import Any, TypeVar
 
 import keras
 
+from kerasloop import _keras
+from kerasloop.data import randomness
 from kerasloop.data.resumable import Leftover
 from kerasloop.updates import variables
 from kerasloop.updates.group import has_group
+from kerasloop.updates.meter import Meter
 from kerasloop.updates.step import UpdateStep
 from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.wrapping import patched
 
 T = TypeVar("T")
 
@@ -32,11 +36,15 @@ class MixinState:
     is_training: bool = False
     fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
     warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
+    checked: set[Any] = dataclasses.field(default_factory=set)  # Validation batches that fit.
+
+    def __post_init__(self) -> None:
+        self.meter = Meter(self.model)
 
     def updates(self) -> UpdateStep:
         """Returns the step for the model's present optimizers."""
         if self.update_step is None or self.update_step.optimizer is not self.model.optimizer:
-            self.update_step = UpdateStep(self.model)
+            self.update_step = UpdateStep(self.model, self.meter)
         return self.update_step
 
     def traces_of(self, method: str, make: Callable[[], T]) -> T:
@@ -67,13 +75,25 @@ class MixinState:
     def testing(self, keeps_state: bool) -> Iterator[None]:
         """Surrounds an evaluation. If it `keeps_state`, the metrics and seeds are put back."""
         with (
-            self._keeping_state() if keeps_state else contextlib.nullcontext(),
+            self.keeping_state() if keeps_state else contextlib.nullcontext(),
             self.updates().planner.testing() if has_group(self.model) else contextlib.nullcontext(),
         ):
             yield
 
     @contextlib.contextmanager
-    def _keeping_state(self) -> Iterator[None]:
+    def trying(self) -> Iterator[None]:
+        """Surrounds steps that are no part of a run. It forgets their traces and global draws."""
+        generators, seeds = randomness.capture(), _keras.existing_global_seed_generator()
+        try:
+            with patched(self, traces={}):
+                yield
+        finally:
+            randomness.restore(generators)
+            _keras.swap_global_seed_generator(seeds)
+
+    @contextlib.contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """Puts back the metrics and the seeds."""
         metrics = variables.metric_variables(self.metrics()).values()
         with variables.preserved([*metrics, *variables.seed_variables(self.model).values()]):
             try:

@@ -101,6 +101,7 @@ class CustomFitModel:
         checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
         engine: str = "auto",
         max_block_steps: int | None = None,
+        record_steps: bool | str = False,
     ) -> keras.callbacks.History:
         """Trains the model. Takes every argument of `fit`, in the same order.
 
@@ -135,10 +136,12 @@ class CustomFitModel:
                 JAX, and `"compile"` on PyTorch.
             max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead,
                 for data that depends on the model.
+            record_steps: Whether `history.steps` gets each step's loss, learning rate and gradient
+                norm. `"layers"` adds the gradient norm of each layer.
 
         Returns:
-            A `keras.callbacks.History`, whose `engine` names the engine that ran, and whose
-            `rows` are a dict of logs for each epoch.
+            A `keras.callbacks.History`. Its `engine` names the engine that ran, its `rows` are a
+            dict of logs for each epoch, and its `seconds` say where the time went.
         """
         given = locals()
         backend()  # Refuses one that is not supported.
@@ -194,7 +197,7 @@ class CustomFitModel:
         args, kwargs = (args, kwargs) if named is kwargs else (call.args, call.kwargs)
         result, mixin = inherited(*args, **kwargs), state_of(self)
         mixin.jit_compile = given.get("jit_compile", "auto")
-        mixin.update_step, mixin.traces = None, {}
+        mixin.update_step, mixin.traces, mixin.checked = None, {}, set()
         if isinstance(optimizer, OptimizerGroup):
             vars(self)["optimizer"] = optimizer  # Not Keras's loss scaler around it.
             optimizer.attach(self)
@@ -351,3 +354,9 @@ class CustomFitModel:
         mixin = state_of(self)
         with mixin.testing(keeps_state=mixin.is_training):
             return method(*args, **kwargs)
+
+
+def default_arguments() -> dict[str, Any]:
+    """Returns those of `fit_custom`, by name."""
+    parameters = inspect.signature(CustomFitModel.fit_custom).parameters
+    return {field.name: parameters[field.name].default for field in dataclasses.fields(Arguments)}

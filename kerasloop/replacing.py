@@ -1,6 +1,5 @@
 """`replace_fit`, which makes a model's `fit` run this loop. Pickles name this module."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from kerasloop.arguments import Arguments
 from kerasloop.diagnostics.tracebacks import filter_traceback
 from kerasloop.mixin_state import state_of
 from kerasloop.mixing import ModelT, mix_in, reduced_as
-from kerasloop.model import CustomFitModel
+from kerasloop.model import CustomFitModel, default_arguments
 from kerasloop.utils.checks import listed
 from kerasloop.utils.introspection import pipeline_class
 
@@ -51,15 +50,13 @@ def replace_fit(model: ModelT, **options: Any) -> ModelT:
 
 
 def _check(options: dict[str, Any]) -> None:
-    names = [field.name for field in dataclasses.fields(Arguments)]
-    offered = [name for name in names if name not in _DATA]
+    offered = [name for name in default_arguments() if name not in _DATA]
     if unknown := [name for name in options if name not in offered]:
         raise TypeError(
             f"`replace_fit` has no option {listed(unknown)}. It takes "
             f"{listed(offered, most=len(offered))}."
         )
-    parameters = inspect.signature(CustomFitModel.fit_custom).parameters
-    Arguments(**{name: parameters[name].default for name in names} | options)
+    Arguments(**default_arguments() | options)
 
 
 @functools.cache

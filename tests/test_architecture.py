@@ -27,7 +27,7 @@ LAYERS = [
     ["loop"],
     ["model"],
     ["mixing"],
-    ["replacing"],
+    ["replacing", "rate_finder"],
     ["__init__"],
 ]
 
@@ -70,13 +70,13 @@ def test_only_its_backend_and_its_source_import_a_library(name):
         return {module for module in modules if not module.startswith(f"backend/{name}/")}
 
     assert outside(modules_importing(name)) == (
-        {"data/tfdata.py"} if name == "tensorflow" else set()
+        {"data/tfdata.py", "callbacks/adapters/summaries.py"} if name == "tensorflow" else set()
     )
     assert outside(modules_importing(f"kerasloop/backend/{name}")) == {"backend/__init__.py"}
 
 
 def test_only_the_top_asks_a_model_for_its_state_or_its_private_members():
-    top = {"model.py", "mixing.py", "replacing.py"}
+    top = {"model.py", "mixing.py", "replacing.py", "rate_finder.py"}
     assert modules_importing("kerasloop/mixin_state/state_of") == top
     private = re.compile(r"model\._[a-z]")
     assert {m for m, tree in TREES.items() if private.search(ast.unparse(tree))} == {"_keras.py"}

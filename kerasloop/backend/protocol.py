@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
+from kerasloop import _keras
 from kerasloop.backend.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -17,9 +18,11 @@ if TYPE_CHECKING:
     from kerasloop.data.buffer import Preprocessor
     from kerasloop.data.source import Source
     from kerasloop.mixin_state import MixinState
+    from kerasloop.updates.probe import Probe
 
 # Computes a scalar for each name, and any nested tensors that its caller wants back.
 Objectives = Callable[[], tuple[dict[str, Any], Any]]
+Scalars = dict[str, Any]  # Of float32.
 # A larger variable that the step only reads is likely of a frozen network, which needs no saving.
 MOST_READ_ONLY_NUMBERS = 16_384
 
@@ -44,17 +47,28 @@ class Backend(Protocol):
     def apply(self, optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
         """Moves the variables."""
 
-    def when(self, condition: Any, action: Callable[[], Any]) -> None:
-        """Runs the action if a boolean tensor is true."""
+    def when(self, condition: Any, action: Callable[[], Scalars], otherwise: Scalars) -> Scalars:
+        """Runs the action if a boolean tensor is true. Returns its result, or else `otherwise`."""
 
-    def repeat(self, times: int, action: Callable[[], Any]) -> None:
-        """Runs the action so many times, and traces it once."""
+    def repeat(self, times: int, action: Callable[[], Scalars], zeros: Scalars) -> Scalars:
+        """Runs the action so many times, and traces it once. Returns the mean of its results."""
 
     def row_count(self, leaf: Any) -> Any:
         """Returns the length of a tensor's first axis, even if its rank is not known."""
 
     def replica_count(self) -> int:
         """Returns among how many replicas Keras has split the batch of the running step."""
+
+    # Looking into a step
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """Surrounds operations that only measure, and must not sway the choice of an engine."""
+
+    def squared_norms(self, tensors: list[Any]) -> list[Any]:
+        """Returns a float32 scalar for each. A sparse gradient counts as the dense one would."""
+
+    def current_trace(self) -> Any:
+        """Returns a value that differs inside a traced branch, loop or function."""
 
     # Making variables
 
@@ -134,11 +148,31 @@ class Backend(Protocol):
         """Returns the container of an `extension_spec`."""
 
 
+class Readings(NamedTuple):
+    """What the probe saw of a training step, or in a table with a row a step, of a block."""
+
+    weights: list[str]  # The paths of those that are watched.
+    keys: list[str]  # Of the step record.
+    values: Any  # The squared norm of each weight before the step, and then a value for each key.
+
+
+NO_READINGS = Readings([], [], [])
+
+
 class BlockLogs(NamedTuple):
     """How many steps a job made, and the logs of each."""
 
     steps: int
     logs: Callable[[int], dict[str, Any]]
+    losses: Any  # What the steps logged as `loss`, all in one array or list.
+    readings: Readings
+
+    @classmethod
+    def of_one(cls, logs: dict[str, Any], readings: Readings) -> BlockLogs:
+        """Takes the results of an eager step."""
+        logs, row = _keras.pythonify_logs(logs), list(map(float, readings.values))
+        table = readings._replace(values=np.array([row]))
+        return cls(1, lambda _: dict(logs), [logs.get("loss")], table)
 
 
 def flat_logs(logs: Any) -> dict[str, Any]:
@@ -165,6 +199,8 @@ class Job(NamedTuple):
     explain: Callable[[Exception], None] | None = None  # May raise a clearer error.
     launch: Callable[[], None] | None = None
     failed_step: Callable[[], int] | None = None  # After an error, if the backend can tell.
+    wait: Callable[[], Any] = lambda: None  # Until the launched steps are made. For any thread.
+    compiles: bool = False  # It is the first to run a new trace.
 
 
 class Effects(NamedTuple):
@@ -184,6 +220,7 @@ class Runner(Protocol):
 
     step_seconds: float  # As last measured. 0 before the first step.
     watches_effects: bool  # Set before the first step, if a checkpoint will ask for them.
+    probe: Probe | None  # Set before the first step, for training.
 
     @property
     def engine(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from kerasloop.callbacks.adapters.base import Journal
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.wrappers import HOOKS, innermost
 from kerasloop.checkpoint.schema import HistoryState, WorkerState
+from kerasloop.diagnostics.step_record import Columns
+from kerasloop.diagnostics.stopwatch import Stopwatch
 from kerasloop.updates.optimizers import attribute_optimizers, unwrapped
 from kerasloop.utils.checks import error_message, warn
 from kerasloop.utils.introspection import reachable
@@ -33,12 +36,16 @@ _RATE_SETTERS = (_callbacks.LearningRateScheduler, _callbacks.ReduceLROnPlateau)
 class CallbackManager:
     """The callbacks in their adapters. It calls their hooks, and gathers their state for a save."""
 
-    def __init__(self, callbacks: Any, is_chief: bool) -> None:
+    def __init__(self, callbacks: Any, is_chief: bool, stopwatch: Stopwatch) -> None:
         given = _flattened(callbacks)
         given = [c for c in given if is_chief or not isinstance(innermost(c), _WRITERS)]
         histories = [callback for callback in given if isinstance(callback, _callbacks.History)]
         self.history = histories[-1] if histories else _callbacks.History()
         self._adapters = list(map(adapter_for, given if histories else [*given, self.history]))
+        for label, callback in self._labelled():
+            name = label.removesuffix(" 0")
+            callback.report_seconds = functools.partial(stopwatch.charge_callback, name)
+        self._stopwatch = stopwatch
         self.epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
         note = _callbacks.LambdaCallback(
             on_epoch_end=lambda _, logs: setattr(self, "epoch_logs", logs)
@@ -63,7 +70,8 @@ class CallbackManager:
         self._warn_of_unreachable_rates(model)
         model.history = self.history
         self.set_model(model, params)
-        self.history.rows = []
+        self.history.rows, self.history.steps = [], {}
+        self.history.seconds = self._stopwatch.seconds
         vars(self.history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
         self.history._set_names = [name for name in sets if name]
         for callback in self._adapters:
@@ -91,6 +99,10 @@ class CallbackManager:
             if len(values) > lengths.get(key, 0):
                 logged[key] = values[-1]
         self.history.rows.append(_row(epoch, logged))
+
+    def write_steps(self, first: int, columns: Columns) -> None:
+        for callback in self._adapters:
+            callback.write_steps(first, columns)
 
     def before_closing(self) -> None:
         for callback in self._adapters:

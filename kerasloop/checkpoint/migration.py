@@ -34,9 +34,13 @@ _CALLBACK_KEYS = {
 
 
 def migrated(state: Any, version: int) -> schema.RunState:
-    for step in [_from_version_1, _from_version_2][version - 1 :]:
+    for step in [_from_version_1, _from_version_2, _from_version_3][version - 1 :]:
         state = step(state)
     return state
+
+
+def _from_version_3(state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"record": None}
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-VERSION = 3
+VERSION = 4
 
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
 Generators = dict[str, Any]
@@ -74,6 +74,15 @@ class HistoryState(TypedDict):
     epochs: list[int]
     logs: dict[str, list[Any]]
     epochs_of: dict[str, list[int]]  # Only for the logs that some epochs lack.
+
+
+class RecordState(TypedDict):
+    """The step record, but for its full chunks, which are files beside the checkpoints."""
+
+    keys: list[str]  # A chunk has the rows of those that the record had when it was written.
+    layers: list[str]  # The names of all that have weights.
+    chunks: list[int]  # The checksum of each.
+    rest: np.ndarray  # A row for each key, with the steps after the chunks.
 
 
 class LastPass(TypedDict):
@@ -160,5 +169,6 @@ class RunState(TypedDict):
     settings: Settings | None  # None if they are not known.
     progress: ProgressState
     history: HistoryState
+    record: RecordState | None
     extra_weights: ExtraWeights
     workers: list[WorkerState]

@@ -24,6 +24,9 @@ class StepVariables:
     _mixin: MixinState
     _runner: Runner
 
+    def all(self) -> list[Any]:
+        return list(self._by_key().values())
+
     def read(self) -> Variables:
         variables = self._by_key().items()
         return {key: list(map(np.asarray, backend().copies(v))) for key, v in variables}

@@ -107,7 +107,7 @@ class Store:
         try:
             (folder / _UNFINISHED).write_bytes(b"")
             for name, content in files.items():
-                _write_through(folder / name, content)
+                write_through(folder / name, content)
             (folder / _UNFINISHED).unlink()
         except BaseException as error:
             error.add_note(f"Raised while saving to '{self.directory}'; earlier saves are whole.")
@@ -151,7 +151,7 @@ def _read(folder: pathlib.Path) -> Saved:
     return Saved(folder, migrated(codec.decode(files[STATE], files[DATA]), version), files[WEIGHTS])
 
 
-def _write_through(path: pathlib.Path, content: bytes | memoryview) -> None:
+def write_through(path: pathlib.Path, content: bytes | memoryview) -> None:
     with open(path, "xb") as file:
         file.write(content)
         file.flush()

@@ -128,6 +128,10 @@ class ArraySource(Source):
     def signature(self) -> DataSignature:
         return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}
 
+    def possible_specs(self, like: BatchSpec) -> list[BatchSpec]:
+        is_dense = not any(isinstance(array, CompositeRows) for array in self._table.arrays)
+        return [self._spec(min(self._batch_size, len(self._rows)))] if is_dense else []
+
     def checksum(self) -> int:
         checksum = 0
         for array in self._table.arrays:

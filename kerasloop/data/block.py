@@ -83,6 +83,13 @@ class Block:
         column = functools.partial(_column, capacity or spec.capacity)
         return cls(spec, list(map(column, spec.shapes, spec.dtypes)), first=first)
 
+    @classmethod
+    def of_zeros(cls, spec: BatchSpec) -> "Block":
+        """Returns a block of one dense batch. Its strings are empty."""
+        block = cls.empty(spec, 0, 1)
+        block.append([0 if _stacks(dtype) else b"" for dtype in spec.dtypes])
+        return block
+
     def append(self, leaves: list[Any]) -> None:
         """Copies the values, since a source may reuse its arrays."""
         for column, leaf in zip(self.columns, leaves, strict=True):

@@ -39,7 +39,7 @@ class BlockBuffer:
     def peek(self, max_steps: int) -> BlockSlice:
         raw = self.blocks[0]
         if self._head is None:
-            self._head = self._transformed(raw, min(raw.size, self.offset + max_steps))
+            self._head = self._prepared(raw, min(raw.size, self.offset + max_steps))
         start = raw.first + self.offset - self._head.first
         return BlockSlice(self._head, start, min(self._head.size, start + max_steps))
 
@@ -55,7 +55,7 @@ class BlockBuffer:
     def second(self) -> Block | None:
         """Returns the next block as `peek` will give it, unless that needs preprocessing."""
         if self._second is None and len(self.blocks) > 1 and not self.preprocessor:
-            self._second = self._transformed(self.blocks[1], self.blocks[1].size)
+            self._second = self.transformed(self.blocks[1])
         return self._second
 
     def pop(self, steps: int) -> tuple[Block, int]:
@@ -73,13 +73,16 @@ class BlockBuffer:
         self.blocks.clear()
         self._head, self._second, self.offset = None, None, 0
 
-    def _transformed(self, block: Block, stop: int) -> Block:
+    def transformed(self, block: Block) -> Block:
+        for transform in self._transforms:
+            block = transform(block)
+        return block
+
+    def _prepared(self, block: Block, stop: int) -> Block:
         if self.preprocessor:
             try:
                 block = self.preprocessor(block, self.offset, stop)
             except Exception as error:
                 error.add_note(f"Raised while preprocessing {self._name}.")
                 raise
-        for transform in self._transforms:
-            block = transform(block)
-        return block
+        return self.transformed(block)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
-from kerasloop.data.block import Block
+from kerasloop.data.block import BatchSpec, Block
 
 if TYPE_CHECKING:
     from kerasloop.data.resumable import ResumableFeed
@@ -98,6 +98,13 @@ class Source(abc.ABC):
     def signature(self) -> DataSignature:
         """Returns what must not change between a run and its resume."""
         return {"batches": self.length}
+
+    def possible_specs(self, like: BatchSpec) -> list[BatchSpec]:
+        """Returns dense specs that stand for its batches, if they are known without reading.
+
+        If the sizes are not known, `like` lends its own, and the source suits a model if any does.
+        """
+        return []
 
     def checksum(self) -> int | None:
         """Returns a checksum of the contents, if they are in memory or on disk."""

@@ -101,11 +101,30 @@ def is_tuple(structure: Structure) -> bool:
     return isinstance(kind, type) and issubclass(kind, tuple)
 
 
-def describe(structure: Structure) -> str:
+def leaf_names(structure: Structure) -> list[str]:
+    """Returns how the user would write each leaf of a batch, such as `x['age']`."""
+
+    def names(structure: Structure, name: str) -> list[str]:
+        if structure is None or structure == LEAF:
+            return [name] * leaf_count(structure)
+        kind, keys, children = structure
+        fields = [f".{field}" for field in getattr(kind, "_fields", ())]
+        steps = fields or [f"[{key!r}]" for key in keys or range(len(children))]
+        return [
+            n for step, one in zip(steps, children, strict=True) for n in names(one, name + step)
+        ]
+
+    if is_tuple(structure) and len(structure[2]) <= 3:
+        parts = zip(structure[2], ("x", "y", "sample_weight"), strict=False)
+        return [name for part in parts for name in names(*part)]
+    return names(structure, "x")
+
+
+def describe(structure: Structure, leaves: Iterator[str] | None = None) -> str:
     if structure is None or structure == LEAF:
-        return str(structure)
+        return next(leaves) if structure and leaves else str(structure)
     kind, keys, children = structure
-    parts = list(map(describe, children))
+    parts = [describe(child, leaves) for child in children]
     if keys is not None:
         entries = ", ".join(f"{key!r}: {part}" for key, part in zip(keys, parts, strict=True))
         return f"{{{entries}}}" if kind is dict else f"OrderedDict({entries})"

@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from kerasloop.data.block import BatchSpec, Block
+from kerasloop.data.block import BatchSpec, Block, Shape
 from kerasloop.data.source import Position
 from kerasloop.data.streams import ENDLESS_LENGTH, BatchRules, StreamSource
-from kerasloop.data.structure import has_record, unflatten
+from kerasloop.data.structure import flatten, has_record, unflatten
 from kerasloop.utils.private import Private, attribute
 
 # Makes a variable that no trace defers and no strategy mirrors.
@@ -84,6 +85,15 @@ class DatasetSource(StreamSource):
             options.experimental_warm_start = False  # Or `prefetch` would begin to read.
             iter(self.data.with_options(options))
 
+    def possible_specs(self, like: BatchSpec) -> list[BatchSpec]:
+        leaves: list[Any] = []
+        structure = flatten(self.data.element_spec, leaves) if self._dense else None
+        if not leaves or has_record(structure) or any(leaf.shape.rank is None for leaf in leaves):
+            return []
+        shapes = [tuple(leaf.shape) for leaf in leaves]
+        dtypes = tuple(np.dtype(leaf.dtype.as_numpy_dtype) for leaf in leaves)
+        return [BatchSpec(structure, one, dtypes) for one in _completions(shapes, like)]
+
     def is_moved_by_others(self) -> bool:
         return not _is_repeatable(self.data)
 
@@ -134,6 +144,30 @@ class DatasetSource(StreamSource):
         if status == _CHANGED:
             self._odd_batches.append(tf.nest.pack_sequence_as(self.data.element_spec, odd_leaves))
             self._read_singly(into, 1, 0)
+
+
+def _completions(shapes: list[Shape], like: BatchSpec) -> list[tuple[Shape, ...]]:
+    """Returns ways to fill in the sizes that are not known: as in `like`, or with a known one."""
+    rows = next((shape[0] for shape in shapes if shape and shape[0]), like.rows)
+    shapes = [(shape[0] or rows, *shape[1:]) if shape else shape for shape in shapes]
+    if not any(None in shape for shape in shapes):
+        return [tuple(shapes)]
+    lenders = list(like.shapes[: len(shapes)])
+    if len(lenders) < len(shapes) or any(
+        None in shape and len(shape) != len(lender)
+        for shape, lender in zip(shapes, lenders, strict=True)
+    ):
+        return []
+    known = sorted({size for shape in shapes for size in shape[1:] if size})
+    options: list[list[Shape]] = [lenders]
+    options += [[(size,) * len(shape) for shape in shapes] for size in known]
+    return [
+        tuple(
+            tuple(lender[axis] if size is None else size for axis, size in enumerate(shape))
+            for shape, lender in zip(shapes, option, strict=True)
+        )
+        for option in options
+    ]
 
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:

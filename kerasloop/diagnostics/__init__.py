@@ -1,1 +1,1 @@
-"""Tools for looking at a run: plots and tracebacks."""
+"""Tools for looking at a run: its step record, its time, its divergence, plots and tracebacks."""

@@ -1,26 +1,26 @@
 """A picture of a training history."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
+from kerasloop.diagnostics.figures import add_legend, new_panels
 from kerasloop.diagnostics.log_values import MOST_SHOWN, numbers_of
-from kerasloop.utils.checks import error_message, listed
+from kerasloop.diagnostics.step_plots import plot_steps
+from kerasloop.updates.meter import RATE
+from kerasloop.utils.checks import check_choice, error_message
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_RATE = "learning_rate"
 _TRAINING = "training"
 _DASHES = ("-", "--", ":", "-.")
 
 
 def plot_history(
-    history: keras.callbacks.History, metrics: str | Sequence[str] | None = None
+    history: keras.callbacks.History, metrics: str | Sequence[str] | None = None, by: str = "epoch"
 ) -> "Figure":
     """Draws a panel for each metric, and one for the learning rates that were logged.
 
@@ -37,24 +37,24 @@ def plot_history(
     Args:
         history: What `fit_custom` or `fit` returned.
         metrics: The names of the panels, such as `"loss"` or `"learning_rate"`. Defaults to all.
+        by: `"step"` draws `history.steps` in the place of the epochs. Its panels are `"loss"`,
+            `"learning_rate"`, `"gradient_norm"` and `"layers"`.
 
     Returns:
         A Matplotlib figure.
     """
-    from matplotlib import pyplot, ticker
-
-    if not isinstance(history, keras.callbacks.History) or not history.history:
+    check_choice("by", by, ("epoch", "step"))
+    is_history = isinstance(history, keras.callbacks.History)
+    if is_history and by == "step":
+        if not getattr(history, "steps", None):
+            raise ValueError("The history has no steps. Pass `record_steps=True` to `fit_custom`.")
+        return plot_steps(history.steps, metrics)
+    if not is_history or not history.history:
         raise ValueError(error_message("history", "a `History` of at least one epoch", history))
     panels = _panels(history)
-    names = list(panels) if metrics is None else [metrics] if isinstance(metrics, str) else metrics
-    if not names or any(name not in panels for name in names):
-        raise ValueError(error_message("metrics", f"some of {listed(panels)}", metrics))
-    columns = min(3, len(names)) if len(names) != 4 else 2
-    rows = math.ceil(len(names) / columns)
-    figure = pyplot.figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
+    figure, chosen = new_panels(list(panels), metrics, "epoch")
     labels = list(dict.fromkeys(label for panel in panels.values() for label in panel))
-    for index, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, index + 1, title=_literal(name), xlabel="epoch")
+    for name, axes in chosen:
         for label, key in panels[name].items():
             epochs, lines = _epochs(history, key), _lines(label, history.history[key])
             marker, place = "o" if len(epochs) <= 40 else None, labels.index(label)
@@ -62,23 +62,10 @@ def plot_history(
                 # With a line for each class, the colour tells the class and the dash the set.
                 style = f"C{place}" if len(lines) == 1 else f"C{number}{_DASHES[place % 4]}"
                 axes.plot(epochs, values, style, marker=marker, markersize=3, label=text)
-        if name == _RATE and all(min(history.history[key]) > 0 for key in panels[name].values()):
+        if name == RATE and all(min(history.history[key]) > 0 for key in panels[name].values()):
             axes.set_yscale("log")
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-        axes.grid(alpha=0.3)
-        texts = [_literal(str(line.get_label())) for line in axes.lines]
-        crowded = len(texts) > 5
-        axes.legend(axes.lines, texts, fontsize="x-small" if crowded else None, ncols=1 + crowded)
-    if "inline" in pyplot.get_backend():
-        vars(figure)["_repr_mimebundle_"] = functools.partial(_close, figure)
+        add_legend(axes, axes.lines)
     return figure
-
-
-def _close(figure: "Figure", **_: Any) -> None:
-    """A notebook shows a cell's value, and then each open figure. This one should appear once."""
-    from matplotlib import pyplot
-
-    pyplot.close(figure)
 
 
 def _panels(history: keras.callbacks.History) -> dict[str, dict[str, str]]:
@@ -87,10 +74,10 @@ def _panels(history: keras.callbacks.History) -> dict[str, dict[str, str]]:
     logs = history.history
     keys = [key for key, values in logs.items() if numbers_of(values[0]) is not None]
     panels: dict[str, dict[str, str]] = {}
-    keys.sort(key=lambda key: (key.startswith(_RATE), key.startswith("val_"), key != "loss"))
+    keys.sort(key=lambda key: (key.startswith(RATE), key.startswith("val_"), key != "loss"))
     for key in keys:
-        if key.startswith(_RATE):
-            metric, label = _RATE, key[len(_RATE) + 1 :] or "optimizer"
+        if key.startswith(RATE):
+            metric, label = RATE, key[len(RATE) + 1 :] or "optimizer"
         elif not key.startswith("val_"):
             metric, label = key, _TRAINING
         elif not sets:
@@ -125,7 +112,3 @@ def _epochs(history: keras.callbacks.History, key: str) -> list[int]:
             "history from `fit_custom` records which epochs those were."
         )
     return [epoch + 1 for epoch in epochs]
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")

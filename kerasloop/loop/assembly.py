@@ -20,6 +20,7 @@ from kerasloop.data.shared_feed import SharedFeed
 from kerasloop.data.source import Source
 from kerasloop.data.transforms import Narrowing
 from kerasloop.data.zip_blocks import preprocessor_for
+from kerasloop.diagnostics.stopwatch import READING, VALIDATION, Stopwatch
 from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.signals import Signals
@@ -35,6 +36,7 @@ class Assembly:
     mixin: MixinState
     cluster: Cluster
     signals: Signals
+    stopwatch: Stopwatch
     cleanup: contextlib.ExitStack  # Undoes everything, however the call ends.
     _engine: str
     _has_checkpoint: bool
@@ -43,7 +45,7 @@ class Assembly:
         if not self.cluster.is_chief and keras.utils.is_interactive_logging_enabled():
             keras.utils.disable_interactive_logging()
             self.cleanup.callback(keras.utils.enable_interactive_logging)
-        return CallbackManager(given, self.cluster.is_chief)
+        return CallbackManager(given, self.cluster.is_chief, self.stopwatch)
 
     def display(self, verbose: int | str, callbacks: CallbackManager) -> Display:
         silent = not self.cluster.is_chief or callbacks.has(keras.callbacks.ProgbarLogger)
@@ -73,7 +75,8 @@ class Assembly:
             if not one.source.members:  # A signal would leave a `Zip` between two of its members.
                 one.interruptible = self.signals.interruptible
         runner = backend().make_runner(self.mixin, method, self._engine, source)
-        inner = InnerLoop(feed, runner, max_block_steps)
+        reading = READING if method == "train_step" else VALIDATION
+        inner = InnerLoop(feed, runner, max_block_steps, self.stopwatch, reading)
         self.cleanup.callback(inner.close)
         return inner
 
@@ -88,12 +91,15 @@ class Assembly:
 @contextlib.contextmanager
 def assembling(mixin: MixinState, engine: str, has_checkpoint: bool) -> Iterator[Assembly]:
     """Surrounds a whole call."""
+    stopwatch = Stopwatch()
     _keras.check_global_seed_generator()
     cluster = backend().make_cluster(mixin.model)
     signals = Signals(has_checkpoint, is_alone=cluster.size == 1)
     try:
         with signals, contextlib.ExitStack() as cleanup:
-            yield Assembly(mixin, cluster, signals, cleanup, engine, has_checkpoint)
+            yield Assembly(mixin, cluster, signals, stopwatch, cleanup, engine, has_checkpoint)
     except Exception as error:
         cluster.explain(error)
         raise
+    finally:
+        stopwatch.lap()

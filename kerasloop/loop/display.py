@@ -16,6 +16,7 @@ from kerasloop.diagnostics.log_values import MOST_SHOWN, numbers_of
 from kerasloop.utils.wrapping import WatchedFile
 
 _REDRAW_SECONDS = 0.1
+_LINE_SECONDS = 60  # Where no bar can be drawn, as in a file.
 # The first format that fits is used. The picture of a bar needs room for metrics beside it.
 _PICTURE = "{desc} {n}/{total} |{bar:12}| {remaining} left, {rate_fmt}{postfix}"
 _KNOWN = [
@@ -34,7 +35,7 @@ class _Bar(tqdm):
 
 
 class Display:
-    """All that the loop prints: one live bar, and one lasting line an epoch."""
+    """All that the loop prints: one live bar or a line a minute, and one line an epoch."""
 
     def __init__(self, verbose: int | str) -> None:
         self._prints = verbose != 0
@@ -45,6 +46,8 @@ class Display:
             and keras.utils.is_interactive_logging_enabled()
             and (self._in_notebook or self._on_terminal)
         )
+        self._tells_progress = verbose in (1, "auto") and not self._is_live
+        self._done, self._told_at = 0, 0.0
         self._bar: _Bar | None = None
         self._begun: tuple[str, int | None, int, float] = ("", None, 0, 0.0)
         self._streams = contextlib.ExitStack()
@@ -56,8 +59,11 @@ class Display:
         """The bar appears at the first update, so that nothing is drawn for no work."""
         self.end()
         self._begun = label, total, done, time.time()
+        self._done, self._told_at = done, time.monotonic()
 
     def update(self, steps: int, logs: dict[str, Any] | None = None) -> None:
+        if self._tells_progress:
+            self._tell_progress(steps, logs or {})
         if not self._is_live:
             return
         bar = self._open_bar() if self._bar is None else self._bar
@@ -91,6 +97,13 @@ class Display:
         self.end()
         if self._prints:
             _keras.print_msg(message)
+
+    def _tell_progress(self, steps: int, logs: dict[str, Any]) -> None:
+        self._done += steps
+        if (now := time.monotonic()) - self._told_at >= _LINE_SECONDS:
+            (label, total, _, _), self._told_at = self._begun, now
+            place = f"step {self._done}" + f"/{total}" * bool(total and self._done <= total)
+            self.say(" - ".join([label, place, *_fields(logs)]))
 
     def _make_way(self, text: str) -> None:
         if self._is_drawn and self._bar is not None:

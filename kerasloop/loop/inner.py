@@ -4,18 +4,22 @@ import concurrent.futures
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from kerasloop.backend.protocol import BlockLogs, Job, Runner
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.checkpoint.schema import InnerLoopState
 from kerasloop.data.arrays import LIST_OF_BATCHES
-from kerasloop.data.block import Block
+from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.resumable import ResumableFeed
+from kerasloop.diagnostics.stopwatch import COMPILING, Stopwatch
 from kerasloop.loop.block_length import BLOCK_SECONDS, steps_per_loop
 from kerasloop.loop.lockstep import Lockstep
 from kerasloop.utils.wrapping import patched
+
+T = TypeVar("T")
 
 _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
 _WORTH_OVERLAP_SECONDS = 0.001
@@ -24,14 +28,26 @@ _WORTH_OVERLAP_SECONDS = 0.001
 class InnerLoop:
     """The steps of training, or of one validation set, made a block at a time."""
 
-    def __init__(self, feed: ResumableFeed, runner: Runner, max_block_steps: int | None) -> None:
+    def __init__(
+        self,
+        feed: ResumableFeed,
+        runner: Runner,
+        max_block_steps: int | None,
+        stopwatch: Stopwatch,
+        reading: str,
+    ) -> None:
+        """`reading` is the part of the stopwatch that gets the wait for batches."""
         self.feed = feed
         self.runner = runner
         self.logs: dict[str, Any] = {}  # Of the last step.
         self.check_log_names: Callable[[list[str]], None] | None = None  # Before the first step.
+        self.check_spec: Callable[[BatchSpec], None] | None = None  # Likewise.
+        self.observe: Callable[[BlockSlice, BlockLogs], None] | None = None  # Before the hooks.
         # If `run_block` raises, the steps that it made before. None if it stopped inside one.
         self.steps_before_error: int | None = 0
         self._max_block_steps = max_block_steps
+        self._stopwatch = stopwatch
+        self._reading = reading
         self._lockstep = Lockstep(feed, always=max_block_steps == 1)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kerasloop")
         self._has_run = False
@@ -39,14 +55,15 @@ class InnerLoop:
     def first_block(self) -> Block:
         """Returns the first batch without using it up."""
         self.feed.begin_epoch(1, wraps=False)
-        batches = self.feed.next(1, seconds=0)
+        with self._stopwatch.timing(self._reading):
+            batches = self.feed.next(1, seconds=0)
         assert batches
         return batches.block.copy(batches.start, batches.stop)
 
     def build(self) -> None:
         """Makes the model's weights, which callbacks may want before the first step."""
         block = self.first_block() if self.runner.needs_batch() else None
-        with self._explaining(lambda: range(1)):
+        with self._explaining(lambda: range(1)), self._stopwatch.timing(COMPILING):
             self.runner.build(block)
 
     def run_block(
@@ -70,11 +87,13 @@ class InnerLoop:
         if hook_first:
             self._announce(step, hooks)
         reading = 0 if in_lockstep or not self._has_run else self._read_seconds(max_steps)
+        self._stopwatch.lap()
         # Once a hook has acted for this step, there is no whole state to save until after it.
         with contextlib.ExitStack() as stack:
             for one, _ in () if hooks.in_sync else feed.with_members():
                 stack.enter_context(patched(one, interruptible=contextlib.nullcontext))
             batches = feed.next(max_steps, reading)
+        self._stopwatch.lap(self._reading)
         if batches is None:
             return 0
         if feed.buffer.preprocessor and feed.buffer.preprocessor.is_random:
@@ -86,13 +105,21 @@ class InnerLoop:
         with self._explaining(lambda: steps):
             job = self.runner.prepare(batches, hooks.halts_on_nan)
             self._check_names(job.log_names)
+        if self.check_spec:
+            check, self.check_spec = self.check_spec, None
+            self._stopwatch.lap(COMPILING)
+            check(batches.block.spec)
         with self._explaining(lambda: steps[job.failed_step() :][:1] if job.failed_step else steps):
             read = None if in_lockstep else feed.read_ahead(job.steps, max_steps)
             made = self._run(job, read, self._read_seconds(max_steps))
+        if job.compiles:
+            self._stopwatch.lap(COMPILING)
         self._has_run = True
         feed.use(made.steps)
         self.logs = made.logs(made.steps - 1)
         self._check_names(list(self.logs))
+        if self.observe:
+            self.observe(batches, made)
         self.steps_before_error = made.steps
         with self._lockstep.watching(hooks.needs_each_step):
             hooks.after(step, made.steps, made.logs)
@@ -120,22 +147,41 @@ class InnerLoop:
             if job.launch:
                 with watching:
                     job.launch()
-                if read:
-                    read(seconds)
+                waiting = self._read_beside(job.wait, read, seconds) if read else None
                 self._stage()
+                if waiting:
+                    waiting()
                 return job.run()
             if read is None:
                 with watching:
                     return job.run()
-            started = threading.Event()
-            running = self._thread.submit(_run_job, job, started)
-            started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
-            read(seconds)
-            return running.result()
+            return self._read_beside(job.run, read, seconds)()
         except Exception as error:
             if job.explain:
                 job.explain(error)
             raise
+
+    def _read_beside(
+        self, steps: Callable[[], T], read: Callable[[float], None], seconds: float
+    ) -> Callable[[], T]:
+        """Returns a call that waits for the steps. Only what outlasts them counts as reading."""
+        started = threading.Event()
+
+        def run() -> tuple[T, float]:
+            started.set()
+            return steps(), time.monotonic()
+
+        running = self._thread.submit(run)
+        started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
+        read(seconds)
+        read_until = time.monotonic()
+
+        def result() -> T:
+            made, ran_until = running.result()
+            self._stopwatch.charge(self._reading, max(0, read_until - ran_until))
+            return made
+
+        return result
 
     def _stage(self) -> None:
         with contextlib.suppress(Exception):  # A bad block raises again when its turn comes.
@@ -166,8 +212,3 @@ class InnerLoop:
         if self.check_log_names and names:
             check, self.check_log_names = self.check_log_names, None
             check(names)
-
-
-def _run_job(job: Job, started: threading.Event) -> BlockLogs:
-    started.set()
-    return job.run()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -15,8 +16,10 @@ from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.source import SourceInterrupted
+from kerasloop.diagnostics.stopwatch import CALLBACKS, READING, Stopwatch
 from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.monitor import Monitor
 from kerasloop.loop.progress import Progress, TimeLimit
 from kerasloop.loop.saver import Saver
 from kerasloop.loop.signals import Signals
@@ -40,6 +43,8 @@ class OuterLoop:
     cluster: Cluster
     saver: Saver | None
     time_limit: TimeLimit
+    monitor: Monitor
+    stopwatch: Stopwatch
     cleanup: contextlib.ExitStack
 
     def __post_init__(self) -> None:
@@ -51,7 +56,8 @@ class OuterLoop:
     def begin_training(self, resuming: bool) -> None:
         history, runner = self.callbacks.history, self.training.runner
         params = self.arguments.callback_params(self.training.feed.source.length)
-        self.callbacks.attach(self.model, params, self.validation.names, self.cleanup)
+        with self.stopwatch.timing(CALLBACKS):
+            self.callbacks.attach(self.model, params, self.validation.names, self.cleanup)
         history.engine = runner.engine
         self.cleanup.callback(lambda: setattr(history, "engine", runner.engine))
         self.cleanup.enter_context(patched(self.mixin, is_training=True))
@@ -68,6 +74,8 @@ class OuterLoop:
 
     def run(self) -> None:
         """Goes on after `begin_training`, or after a resume."""
+        self.monitor.begin(self.training.logs.get("loss") if self.progress.epoch_step else None)
+        self.training.observe = functools.partial(self.monitor.take, progress=self.progress)
         while not (self.is_finished() or self._out_of_time or self._ran_out):
             if self.training.feed.exhausted and not self.progress.epoch_step:
                 self._ran_out = True
@@ -125,7 +133,7 @@ class OuterLoop:
                     return False
                 break
         hooks.finish(progress.epoch_step, training.logs)
-        with self._saving_on_error():
+        with self._saving_on_error(), self.stopwatch.timing(READING):
             feed.end_epoch(ends_pass=is_cut)
         return True
 
@@ -213,6 +221,8 @@ class OuterLoop:
             with backend().outside_step(self.model):
                 optimizer.finalize_variable_values(self.model.trainable_weights)
         self.callbacks.hooks.on_train_end(self.progress.epoch_logs)
+        if hint := self.stopwatch.hint():
+            self.display.say(hint)
         self.cluster.barrier()
 
     def _label(self) -> str:

@@ -13,6 +13,7 @@ from kerasloop.checkpoint.store import Saved
 from kerasloop.data import randomness
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.source import Replay, Source
+from kerasloop.diagnostics.stopwatch import COMPILING
 from kerasloop.loop.leftovers import take_leftovers
 from kerasloop.loop.outer import OuterLoop
 from kerasloop.loop.progress import Progress
@@ -44,9 +45,10 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     check(feed.signature(), state["data"])
 
     # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
-    runner.build(block)
-    if not (runner.runs_python and model.built):
-        runner.dry_run(block)
+    with loop.stopwatch.timing(COMPILING):
+        runner.build(block)
+        if not (runner.runs_python and model.built):
+            runner.dry_run(block)
     check(signature.of_model(model, cluster.replicas), state["model"])
     signature.build_optimizers(model, state["optimizers"])
     check(signature.of_optimizers(model), state["optimizers"])
@@ -71,6 +73,7 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     # Any trace may hold values that were derived from the old weights.
     model.train_function = model.test_function = model.predict_function = None
     loop.callbacks.restore(worker, state["history"])
+    saver.restore_record(state["record"])
     saver.variables.assign(worker["variables"])
     backend().restore_extra_state(model, worker["backend_state"])
     if state["settings"]:

@@ -14,17 +14,20 @@ from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.checkpoint import codec, schema, signature
 from kerasloop.checkpoint.options import Checkpoint
+from kerasloop.checkpoint.record_files import RecordFiles
 from kerasloop.checkpoint.settings import ScriptSettings
 from kerasloop.checkpoint.step_variables import StepVariables
 from kerasloop.checkpoint.store import Saved, Store
 from kerasloop.checkpoint.weights import Weights
 from kerasloop.data import randomness
+from kerasloop.diagnostics.step_record import StepRecord
+from kerasloop.diagnostics.stopwatch import SAVING, Stopwatch
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.progress import Progress
 from kerasloop.loop.validation import Validation
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.optimizers import weights_and_optimizer_state
-from kerasloop.updates.variables import preserved
+from kerasloop.updates.variables import preserved, weights_by_layer
 from kerasloop.utils.checks import warn
 
 
@@ -46,13 +49,16 @@ class Saver:
     _training: InnerLoop
     _validation: Validation
     _callbacks: CallbackManager
+    _record: StepRecord
     _cluster: Cluster
+    _stopwatch: Stopwatch
 
     def __post_init__(self) -> None:
         self._model = self._mixin.model
         self.weights = Weights(self._model)
         self.variables = StepVariables(self._mixin, self._training.runner)
         self.store = Store(self.options.directory, self.options.keep)
+        self._record_files = RecordFiles(self.store.directory)
         self._before_epoch_end: _Snapshot | Exception | None = None
         self._last_save = time.monotonic()
         self._saved_step = 0
@@ -81,6 +87,11 @@ class Saver:
             )
         return saved
 
+    def restore_record(self, state: schema.RecordState | None) -> None:
+        if state:
+            columns = self._record_files.load(state, list(weights_by_layer(self._model)))
+            self._record.put(0, len(next(iter(columns.values()))), columns)
+
     def steps_until_due(self, step: int) -> float:
         every = self.options.every_steps
         return every - step % every if every else math.inf
@@ -93,17 +104,31 @@ class Saver:
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
         """A save from in here is of the moment before, so that a resume ends the epoch afresh."""
-        restore_weights = backend().snapshot(weights_and_optimizer_state(self._model))
-        try:
-            self._before_epoch_end = self._snapshot(restore_weights)
-        except Exception as error:  # A `state_dict` may need what `on_epoch_end` sets.
-            self._before_epoch_end = error
+        with self._stopwatch.timing(SAVING):
+            restore_weights = backend().snapshot(weights_and_optimizer_state(self._model))
+            try:
+                self._before_epoch_end = self._snapshot(restore_weights)
+            except Exception as error:  # A `state_dict` may need what `on_epoch_end` sets.
+                self._before_epoch_end = error
         try:
             yield
         finally:
             self._before_epoch_end = None
 
     def save(self, progress: Progress) -> None:
+        with self._stopwatch.timing(SAVING):
+            self._save(progress)
+
+    def save_before_raising(self, progress: Progress, error: BaseException) -> None:
+        """Saves any steps since the last save. Whatever happens, `error` is the one to raise."""
+        # The other workers may know nothing of the error, and a save needs them all.
+        if progress.step > self._saved_step and self._cluster.size == 1:
+            try:
+                self.save(progress)
+            except Exception as failure:
+                error.add_note(f"Step {progress.step} could not be saved either: {failure!r}")
+
+    def _save(self, progress: Progress) -> None:
         if self._is_first_save:
             self._is_first_save = False
             self.variables.warn_of_unsaved()
@@ -125,6 +150,7 @@ class Saver:
                 "settings": self.script.settings(),
                 "progress": cast(schema.ProgressState, dataclasses.asdict(progress)),
                 "history": history,
+                "record": self._record_state(),
                 "extra_weights": self.weights.extra(),
                 "workers": workers,
             }
@@ -135,15 +161,6 @@ class Saver:
                 restore_weights()
             self._cluster.broadcast(write)
         self._last_save, self._saved_step = time.monotonic(), progress.step
-
-    def save_before_raising(self, progress: Progress, error: BaseException) -> None:
-        """Saves any steps since the last save. Whatever happens, `error` is the one to raise."""
-        # The other workers may know nothing of the error, and a save needs them all.
-        if progress.step > self._saved_step and self._cluster.size == 1:
-            try:
-                self.save(progress)
-            except Exception as failure:
-                error.add_note(f"Step {progress.step} could not be saved either: {failure!r}")
 
     def _snapshot(self, restore_weights: Callable[[], None] | None) -> _Snapshot:
         worker: schema.WorkerState = {
@@ -156,6 +173,12 @@ class Saver:
             "backend_state": backend().extra_state(self._model),
         }
         return _Snapshot(worker, self._callbacks.history_state(), restore_weights)
+
+    def _record_state(self) -> schema.RecordState | None:
+        columns = self._record.columns
+        return (
+            self._record_files.save(columns, [*weights_by_layer(self._model)]) if columns else None
+        )
 
     def _refuses_as_diverged(self, progress: Progress) -> bool:
         loss = self._training.logs.get("loss")

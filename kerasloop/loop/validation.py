@@ -7,8 +7,11 @@ from typing import Any
 
 from kerasloop.arguments import ValidationSet
 from kerasloop.checkpoint.schema import InnerLoopState, SetName
+from kerasloop.data.block import BatchSpec
+from kerasloop.diagnostics.stopwatch import VALIDATION, Stopwatch
 from kerasloop.loop.evaluator import Evaluator, Logs, log_keys
 from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.precheck import check_set
 from kerasloop.mixin_state import MixinState
 from kerasloop.utils.checks import warn
 
@@ -21,6 +24,7 @@ class Validation:
     _sets: list[ValidationSet]
     loops: dict[SetName, InnerLoop]
     _evaluator: Evaluator
+    _stopwatch: Stopwatch
 
     def __post_init__(self) -> None:
         self.names = list(self.loops)
@@ -39,6 +43,12 @@ class Validation:
         """Refuses names that would collide if every set logs what training does."""
         self._keys(dict.fromkeys(self.names, metrics))
 
+    def check_sets(self, trained: BatchSpec, engine: str) -> None:
+        """Refuses a set that is known not to suit the model."""
+        for inner in self.loops.values():
+            with self._stopwatch.timing(VALIDATION):
+                check_set(self._mixin, inner.feed, trained, engine)
+
     def without_aliases(self, logs: Logs) -> Logs:
         """Drops the plain `val_` keys, which repeat those of the first named set."""
         prefix = f"val_{self.names[0]}_" if self.names else "val_"
@@ -56,7 +66,7 @@ class Validation:
     def _evaluate(self, one: ValidationSet, must_stop: Callable[[], bool]) -> Logs | None:
         inner, feed = self.loops[one.name], self.loops[one.name].feed
         feed.begin_epoch(one.steps or math.inf, wraps=False)
-        with self._mixin.testing(keeps_state=True):
+        with self._stopwatch.timing(VALIDATION), self._mixin.testing(keeps_state=True):
             if feed.next(1, seconds=0) is not None:
                 return self._evaluator.run(one, inner, "Validating", must_stop)[0]
         if one.name not in self._ran_out:

@@ -130,20 +130,23 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
 
 def gradients(
     members: list[Member], evaluate: Callable[[], Evaluation]
-) -> tuple[Callable[[], dict[str, Any]], dict[str, list[Any]]]:
-    """Returns what records the evaluation, and by update the gradients of its scaled objective."""
+) -> tuple[Callable[[], dict[str, Any]], dict[str, Any], dict[str, list[Any]]]:
+    """Returns what records the evaluation, and by update its objective and the scaled gradients."""
     record: Any = None
 
     def scaled() -> tuple[dict[str, Any], Any]:
         nonlocal record
         objectives, outputs, record = evaluate()
-        return {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}, outputs
+        totals = {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}
+        return totals, (objectives, outputs)
 
-    found, outputs = backend().gradients(scaled, {m.name: m.variables for m in members})
+    found, (objectives, outputs) = backend().gradients(
+        scaled, {m.name: m.variables for m in members}
+    )
     for member in members:
         if all(gradient is None for gradient in found[member.name]):
             raise ValueError(
                 f"The loss of the update {member.name!r} gives no gradient to any of its "
                 f"variables: {listed(variable.path for variable in member.variables)}."
             )
-    return lambda: record(outputs), found
+    return lambda: record(outputs), objectives, found

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,11 @@ from keras import ops
 from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.updates import losses
-from kerasloop.updates.building import (
-    mark_built,
-)
+from kerasloop.updates.building import mark_built
 from kerasloop.updates.group import has_group
 from kerasloop.updates.logs import FedMetrics, UpdateLogs
 from kerasloop.updates.losses import Evaluation, Member, SharedLoss
+from kerasloop.updates.meter import Measures, Meter
 from kerasloop.updates.plan import Planner
 from kerasloop.updates.replicas import Replicas, Shard, SingleReplica
 from kerasloop.updates.variables import preserved, step_variables
@@ -34,11 +34,12 @@ class UpdateStep:
     If the two steps call different losses, each logs only the metrics that it feeds.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, meter: Meter) -> None:
         self.planner = Planner(model, self._dry_run)
         self.logs = UpdateLogs(model)
         self.optimizer = model.optimizer
         self._model = model
+        self._meter = meter
         self._group = model.optimizer if has_group(model) else None
         self._fed_by = {False: FedMetrics(), True: FedMetrics()}  # By `is_testing`.
         self._is_reading = False  # The model's metrics, for the logs.
@@ -51,7 +52,7 @@ class UpdateStep:
 
     def train(self, data: Any, replicas: Replicas = _SINGLE) -> dict[str, Any]:
         with self.planner.testing(False):
-            with self._watching():
+            with self._watching(), self._meter.not_listening():
                 logs, plan = self._run_updates(_without_trailing_none(data), replicas)
             return self._final_logs(logs, plan, replicas)
 
@@ -127,9 +128,10 @@ class UpdateStep:
             due = {member.name: self._is_due(member) for member in shared.members}
             runs = _either(list(due.values())) if due else True
             records = True if shared.loss else _negated(recorded)
-            run = functools.partial(self._run_shared, shared, data, replicas, due, records)
+            kept = logs if runs is True else {}  # No tensor leaves a branch but as its result.
+            run = functools.partial(self._run_shared, shared, data, replicas, due, records, kept)
             with backend().lifting_variables(self._model):
-                logs |= _when(runs, run) or {}
+                self._meter.add(_when(runs, run, self._meter.filled(shared.members, math.nan)))
             if shared.loss is None:
                 recorded = _either([recorded, runs] if recorded is not False else [runs])
         if self._group:
@@ -143,26 +145,51 @@ class UpdateStep:
         return ops.equal(ops.convert_to_tensor(self._group.iterations) % member.every, 0)
 
     def _run_shared(
-        self, shared: SharedLoss, data: Any, replicas: Replicas, due: dict[str, Any], records: Any
-    ) -> dict[str, Any]:
-        def once(records: Any) -> dict[str, Any]:
-            found, logs = replicas.sum(functools.partial(self._train_shard, shared, records), data)
+        self,
+        shared: SharedLoss,
+        data: Any,
+        replicas: Replicas,
+        due: dict[str, Any],
+        records: Any,
+        logs: dict[str, Any],
+    ) -> Measures:
+        """Adds to `logs`, and returns the measures as their means over the repeats."""
+        meter, times = self._meter, shared.repeat
+
+        def once(records: Any, logs: dict[str, Any]) -> Measures:
+            shard = functools.partial(self._train_shard, shared, records)
+            objectives, gradients, found = replicas.sum(shard, data)
+            logs |= found
+            measures: Measures = {}
             for member in shared.members:
-                apply = functools.partial(_apply, member, found[member.name])
-                _when(len(due) == 1 or due[member.name], apply)
-            return logs
+                given = member, objectives.get(member.name), gradients[member.name]
+                apply = functools.partial(self._apply, *given)
+                is_due = len(due) == 1 or due[member.name]
+                measures |= _when(is_due, apply, meter.filled([member], math.nan))
+            return measures
 
+        zeros = meter.filled(shared.members, 0)
         if shared.loss:
-            _repeat(shared.repeat, lambda: once(True))
-            return {}
-        logs = once(records)
-        _repeat(shared.repeat - 1, lambda: once(False))
-        return logs
+            return _repeat(times, lambda: once(True, {}), zeros)
+        first = once(records, logs)
+        if times == 1:
+            return first
+        rest = _repeat(times - 1, lambda: once(False, {}), zeros)
+        with backend().probing():
+            return {key: (value + rest[key] * (times - 1)) / times for key, value in first.items()}
 
-    def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any]:
+    def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any, Any]:
         evaluate = functools.partial(self._evaluate, shared, shared.names, shard, True)
-        record, found = losses.gradients(shared.members, evaluate)
-        return found, shard.weigh_logs(_when(records, record) or {})
+        record, objectives, gradients = losses.gradients(shared.members, evaluate)
+        logs = shard.weigh_logs(_when(records, record, {}) or {})
+        return self._meter.losses(objectives), gradients, logs
+
+    def _apply(self, member: Member, loss: Any, gradients: list[Any]) -> Measures:
+        measures = self._meter.measure(member, loss, gradients)
+        backend().apply(member.optimizer, gradients, member.variables)
+        if member.after:
+            member.after()
+        return measures
 
     def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
         if self.planner.tests_only_metrics:
@@ -209,12 +236,6 @@ class UpdateStep:
         return computed | self._model.get_metrics_result()
 
 
-def _apply(member: Member, gradients: list[Any]) -> None:
-    backend().apply(member.optimizer, gradients, member.variables)
-    if member.after:
-        member.after()
-
-
 def _without_trailing_none(data: Any) -> Any:
     """Gives `train_on_batch`'s `(x, None, None)` the form that the same arrays have in `fit`."""
     if type(data) is tuple and len(data) == 3 and data[2] is None:
@@ -234,15 +255,17 @@ def _negated(condition: Any) -> Any:
     return not condition if isinstance(condition, bool) else ops.logical_not(condition)
 
 
-def _when(condition: Any, action: Callable[[], Any]) -> Any:
-    """Returns the action's result only if it runs at every step."""
+def _when(condition: Any, action: Callable[[], Any], otherwise: Measures) -> Any:
+    """Unless the action runs at every step, its result keeps only the keys of `otherwise`."""
     if isinstance(condition, bool):
-        return action() if condition else None
-    return backend().when(condition, action)
+        return action() if condition else otherwise
+
+    def branch() -> Measures:
+        result = action()
+        return {key: result[key] for key in otherwise}
+
+    return backend().when(condition, branch, otherwise)
 
 
-def _repeat(times: int, action: Callable[[], Any]) -> None:
-    if times == 1:
-        action()
-    elif times:
-        backend().repeat(times, action)
+def _repeat(times: int, action: Callable[[], Measures], zeros: Measures) -> Measures:
+    return action() if times == 1 else backend().repeat(times, action, zeros)

@@ -1,5 +1,6 @@
 """The variables that a step changes and Keras does not save: metrics, seeds and RNN states."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -41,6 +42,32 @@ def recurrent_states(model: keras.Model) -> list[keras.Variable]:
     stateful = (layer for layer in _keras.sublayers(model) if getattr(layer, "stateful", False))
     states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
     return [state for state in states if isinstance(state, keras.Variable)]
+
+
+def weights_by_layer(model: keras.Model) -> dict[str, list[keras.Variable]]:
+    """Looks into inner models, but not into layers. A name that repeats gets its models' names."""
+    paths: dict[int, tuple[str, ...]] = {}  # By the id of a layer.
+    owners: dict[int, tuple[int, keras.Variable]] = {}  # A shared weight counts once.
+
+    def visit(layer: keras.Layer, path: tuple[str, ...]) -> None:
+        is_model = isinstance(layer, keras.Model)
+        for weight in _keras.direct_weights(layer) if is_model else layer.weights:
+            owners.setdefault(id(weight), (id(layer), weight))
+            paths.setdefault(id(layer), path or (layer.name,))
+        for inner in _keras.sublayers(layer, recursive=False) if is_model else ():
+            visit(inner, (*path, inner.name))
+
+    visit(model, ())
+    counts = collections.Counter(path[-1] for path in paths.values())
+    names: dict[int, str] = {}
+    found: dict[str, list[keras.Variable]] = {}
+    for key, path in paths.items():
+        name = path[-1] if counts[path[-1]] == 1 else "/".join(path)
+        names[key] = f"{name} ({len(found)})" if name in found else name
+        found[names[key]] = []
+    for key, weight in owners.values():
+        found[names[key]].append(weight)
+    return found
 
 
 def step_variables(model: keras.Model, metrics: list[keras.Metric]) -> dict[str, Any]:

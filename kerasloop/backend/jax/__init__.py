@@ -9,6 +9,7 @@ from ..shared.defaults import (
     from_components,
     generator_variables,
     lifting_variables,
+    probing,
     random_state,
     replica_count,
     restore_extra_state,
@@ -18,7 +19,7 @@ from ..shared.defaults import (
 from ..shared.preprocessing import EagerPreprocessor as make_preprocessor
 from .building import build_before_fit, build_by_calling, outside_step
 from .control import repeat, when
-from .ops import apply, gradients, input_gradients, is_eager
+from .ops import apply, current_trace, gradients, input_gradients, is_eager, squared_norms
 from .runner import JaxRunner as make_runner
 from .runner import make_cluster
 from .state import call_step, snapshot

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import keras
 
@@ -89,6 +90,15 @@ def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
         raise ValueError(f"The optimizer {optimizer.name!r} was built for other variables.")
     values = [variable.value for variable in state], aligned, [weight.value for weight in weights]
     assign(weights + state, flat(optimizer.stateless_apply(*values)))
+
+
+def squared_norms(tensors: list[Any]) -> list[Any]:
+    return [jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors]
+
+
+def current_trace() -> Any:
+    name = "get_opaque_trace_state"  # JAX has moved it.
+    return getattr(jax.extend.core if hasattr(jax.extend.core, name) else jax.core, name)()
 
 
 def is_eager(model: keras.Model) -> bool:

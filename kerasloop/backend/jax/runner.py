@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import keras
+import numpy as np
 
 from kerasloop import _keras
 from kerasloop.backend.cluster import Cluster
 from kerasloop.backend.jax import tensors
 from kerasloop.backend.jax.state import assign
 from kerasloop.backend.jax.traced_step import Step, TracedStep
-from kerasloop.backend.protocol import BlockLogs, Effects, Job
+from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings
 from kerasloop.backend.shared.runner import BaseRunner, sorted_effects
 from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.structure import unflatten
@@ -64,17 +65,29 @@ class JaxRunner(BaseRunner):
             self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             return Job(lambda: self._run_eagerly(block, start), 1, [])
         traced = self._traced = self._trace(block, start)
-        stop = stop if traced.loops else start + 1
+        stop, is_new = stop if traced.loops else start + 1, not traced.is_compiled
         call = traced.prepare(self._inputs(traced, block, start), start, stop, halts_on_nan)
         results: list[Any] = []
         started = time.perf_counter()
 
         def run() -> BlockLogs:
-            count, table = jax.device_get(results.pop())
-            self.step_seconds = (time.perf_counter() - started) / int(count)
-            return BlockLogs(int(count), lambda index: _row(table, index))
+            count, (table, values) = jax.device_get(results.pop())
+            count, (weights, keys, _) = int(count), traced.step.readings
+            self.step_seconds = (time.perf_counter() - started) / count
+            losses = None if table.get("loss") is None else table["loss"][:count]
+            readings = Readings(
+                weights, keys, np.empty((count, 0)) if values is None else values[:count]
+            )
+            return BlockLogs(count, lambda index: _row(table, index), losses, readings)
 
-        return Job(run, stop - start, traced.log_names, launch=lambda: results.append(call()))
+        return Job(
+            run,
+            stop - start,
+            traced.log_names,
+            launch=lambda: results.append(call()),
+            wait=lambda: jax.block_until_ready(results),
+            compiles=is_new,
+        )
 
     def stage(self, block: Block) -> None:
         if self._traced:
@@ -96,7 +109,7 @@ class JaxRunner(BaseRunner):
         """Returns the trace for such batches. One that made variables is thrown away."""
         cache = self._cache(block, index)
         entries = tuple(c[index].nse for c in block.columns if tensors.is_composite(c[index]))
-        traced = cache.get(key := (block.spec, entries))
+        traced = cache.get(key := (block.spec, entries, self.probe and self.probe.mode))
         if traced is None or not traced.step.is_current():  # `fit` would trace again too.
             traced = cache[key] = self._new_trace(block, index)
             self._count_compile()
@@ -107,9 +120,8 @@ class JaxRunner(BaseRunner):
         leaves, read = tensors.leaves_at(block, index, self._source), self._read or []
         for _ in range(_MOST_TRACES):
             with self._checking_scaling():
-                traced = TracedStep(
-                    step := Step(self._model, self._method, read), block.spec, leaves
-                )
+                step = Step(self._model, self._method, self.probe, read)
+                traced = TracedStep(step, block.spec, leaves)
             mark_built(self._model)
             if step.is_current() and not step.unmapped:
                 return traced
@@ -129,24 +141,24 @@ class JaxRunner(BaseRunner):
                 f"new one: {self._compiles} times so far. Pad the batches to a few shapes."
             )
 
-    def _step_eagerly(self, block: Block, index: int) -> tuple[Any, list[Any], list[Any]]:
-        """Returns the logs, the state's variables and their new values, and assigns nothing."""
+    def _step_eagerly(self, block: Block, index: int) -> tuple[Step, Any, list[Any]]:
+        """Returns the step and its results, and assigns nothing."""
         self._cache(block, index)
         for _ in range(_MOST_TRACES):
-            step = Step(self._model, self._method, [])
+            step = Step(self._model, self._method, self.probe, [])
             with self._checking_scaling():
-                logs, values = step(*step.values(), self._batch_at(block, index))
+                row, values = step(*step.values(), self._batch_at(block, index))
             mark_built(self._model)
             if step.is_current():
                 break
         self._note_read(step.unmapped)
-        return logs, step.variables, values
+        return step, row, values
 
     def _run_eagerly(self, block: Block, index: int) -> BlockLogs:
-        logs, variables, values = self._step_eagerly(block, index)
-        assign(variables, values)
-        logs = _keras.pythonify_logs(logs)
-        return BlockLogs(1, lambda _: dict(logs))
+        step, (logs, numbers), values = self._step_eagerly(block, index)
+        assign(step.variables, values)
+        numbers = [] if numbers is None else numbers.tolist()
+        return BlockLogs.of_one(logs, step.readings._replace(values=numbers))
 
     def _note_read(self, variables: list[keras.Variable]) -> None:
         if self._read is None:

@@ -19,8 +19,9 @@ from kerasloop.backend.jax.state import (
     state_variables,
 )
 from kerasloop.backend.jax.tensors import traced_batch
-from kerasloop.backend.protocol import flat_logs
+from kerasloop.backend.protocol import NO_READINGS, flat_logs
 from kerasloop.data.block import BatchSpec
+from kerasloop.updates.probe import Probe, no_probe
 from kerasloop.utils.checks import listed
 
 _MOST_LOGGED_NUMBERS = 4096  # A loop keeps the logs of every step.
@@ -29,8 +30,12 @@ _MOST_LOGGED_NUMBERS = 4096  # A loop keeps the logs of every step.
 class Step:
     """The model's step as a pure function of the values of its state, and of what else it reads."""
 
-    def __init__(self, model: keras.Model, method: str, read: list[keras.Variable]) -> None:
+    def __init__(
+        self, model: keras.Model, method: str, probe: Probe | None, read: list[keras.Variable]
+    ) -> None:
         self._model = model
+        self._probe = probe or no_probe
+        self.readings = NO_READINGS  # Those of the last call, without their values.
         self._method = method
         self._groups = self._present_groups()
         self.variables = flat(self._groups)
@@ -46,14 +51,19 @@ class Step:
         return [v.value for v in self.variables], [v.value for v in self.read]
 
     def __call__(self, values: Any, read: Any, batch: Any) -> Any:
-        """Returns the logs, and the values of the state as it then is, with any new variables."""
+        """Returns the logs with the readings' values, and the state, with any new variables."""
         model, each = self._model, iter(values)
         state = tuple([next(each) for _ in group] for group in self._groups)
         watch = Watch(zip(self.variables + self.read, [*values, *read], strict=True))
+
+        def step() -> dict[str, Any]:
+            nonlocal values
+            logs, values = self._checked(getattr(model, self._method)(state, batch))
+            return jax.tree.map(lambda log: getattr(log, "value", log), flat_logs(logs))
+
         with watch.over(model):
-            result = getattr(model, self._method)(state, batch)
-            logs, values = self._checked(result)
-            logs = jax.tree.map(lambda log: getattr(log, "value", log), flat_logs(logs))
+            logs, readings = self._probe(step)
+        self.readings = readings._replace(values=None)
         variables = flat(self._present_groups())
         refuse_outsiders(
             model, [*watch.assigned.values(), *watch.assigned_inside.values()], variables
@@ -66,7 +76,8 @@ class Step:
         known = set(map(id, variables))
         self.unmapped = [v for key, v in watch.unmapped.items() if key not in known]
         pairs = zip(variables, values, strict=False)
-        return logs, [jnp.asarray(keras.ops.convert_to_tensor(x), v.dtype) for v, x in pairs]
+        values = [jnp.asarray(keras.ops.convert_to_tensor(x), v.dtype) for v, x in pairs]
+        return (logs, jnp.stack(readings.values) if readings.values else None), values
 
     def _present_groups(self) -> list[list[keras.Variable]]:
         return state_variables(self._model, self._method == "train_step")
@@ -94,11 +105,15 @@ class TracedStep:
             lambda values, read, leaves: step(values, read, traced_batch(spec.structure, leaves)),
             return_shape=True,
         )(*step.values(), leaves)
-        self._logs = self._outputs[0]
-        self.log_names = list(self._logs)
-        is_brief = sum(log.size for log in jax.tree.leaves(self._logs)) <= _MOST_LOGGED_NUMBERS
+        self._row = logs, _ = self._outputs[0]
+        self.log_names = list(logs)
+        is_brief = sum(log.size for log in jax.tree.leaves(logs)) <= _MOST_LOGGED_NUMBERS
         self.loops = spec.capacity > 1 and is_brief and suits_loop(self._jaxpr)
         self._compiled: Any = None
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
 
     def prepare(self, inputs: list[Any], start: int, stop: int, halts: bool) -> Callable[[], Any]:
         """Returns a call that queues the steps, and returns where they end and a table of logs.
@@ -106,7 +121,7 @@ class TracedStep:
         `inputs` are a block's columns if the step `loops`, and otherwise one batch.
         """
         control = np.array([start, stop, halts], np.int32)
-        if self._compiled is None:
+        if not self.is_compiled:
             function = jax.jit(self._loop if self.loops else self._once, donate_argnums=0)
             self._compiled = function.lower(*self.step.values(), inputs, control).compile()
 
@@ -122,8 +137,8 @@ class TracedStep:
         return jax.tree.unflatten(jax.tree.structure(self._outputs), outputs)
 
     def _once(self, values: Any, read: Any, leaves: Any, control: Any) -> Any:
-        logs, values = self._call(values, read, leaves)
-        return values, (1, jax.tree.map(lambda log: jnp.asarray(log)[None], logs))
+        row, values = self._call(values, read, leaves)
+        return values, (1, jax.tree.map(lambda log: jnp.asarray(log)[None], row))
 
     def _loop(self, values: Any, read: Any, columns: Any, control: Any) -> Any:
         # The bounds are values: `lax.scan` would compile again for each length.
@@ -131,17 +146,17 @@ class TracedStep:
 
         def body(carry: Any) -> Any:
             _, count, values, table = carry
-            logs, values = self._call(values, read, [column[start + count] for column in columns])
-            table = jax.tree.map(lambda column, log: column.at[count].set(log), table, logs)
+            row, values = self._call(values, read, [column[start + count] for column in columns])
+            table = jax.tree.map(lambda column, log: column.at[count].set(log), table, row)
             goes_on = start + count + 1 < stop
-            if logs.get("loss") is not None:
-                goes_on &= (halts == 0) | jnp.isfinite(logs["loss"]).all()
+            if (loss := row[0].get("loss")) is not None:
+                goes_on &= (halts == 0) | jnp.isfinite(loss).all()
             return goes_on, count + 1, values, table
 
         def column(log: jax.ShapeDtypeStruct) -> jax.Array:
             return jnp.zeros((self._capacity, *log.shape), log.dtype)
 
-        carry = True, jnp.int32(0), values, jax.tree.map(column, self._logs)
+        carry = True, jnp.int32(0), values, jax.tree.map(column, self._row)
         _, count, values, table = jax.lax.while_loop(lambda carry: carry[0], body, carry)
         return values, (count, table)
 

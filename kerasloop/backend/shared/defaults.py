@@ -6,9 +6,28 @@ from typing import Any
 
 import keras
 
+from kerasloop.backend.protocol import Scalars
+
 
 def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> Any:
     return step(*args, **kwargs)
+
+
+def when(condition: Any, action: Callable[[], Scalars], otherwise: Scalars) -> Scalars:
+    return action() if condition else otherwise
+
+
+def repeat(times: int, action: Callable[[], Scalars], zeros: Scalars) -> Scalars:
+    results = [action() for _ in range(times)]
+    return {key: sum(found[key] / times for found in results) for key in zeros}
+
+
+def probing() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def current_trace() -> None:
+    return None
 
 
 def row_count(leaf: Any) -> int:

@@ -15,6 +15,7 @@ from kerasloop.data.block import Block
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates import optimizers
+from kerasloop.updates.probe import Probe
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden
 
@@ -30,6 +31,7 @@ class BaseRunner(abc.ABC):
     def __init__(self, mixin: MixinState, method: str, engine: str, source: Source) -> None:
         self.step_seconds = 0.0
         self.watches_effects = False
+        self.probe: Probe | None = None
         self._mixin = mixin
         self._model = mixin.model
         self._method = method

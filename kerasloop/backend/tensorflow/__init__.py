@@ -6,6 +6,7 @@ from .building import build_before_fit, build_by_calling, lifting_variables, out
 from .cluster import make_cluster
 from .ops import apply, gradients, input_gradients, is_eager, repeat, replica_count, row_count, when
 from .preprocessing import TaskPreprocessor as make_preprocessor
+from .probing import current_trace, probing, squared_norms
 from .runner import TensorFlowRunner as make_runner
 from .state import copies, extra_variables, generator_variables, snapshot
 from .tensors import composite_dtype, from_components, is_composite, sparse_tensor, to_components

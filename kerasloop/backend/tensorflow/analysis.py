@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from kerasloop.backend.tensorflow import _tf
+from kerasloop.backend.tensorflow.probing import is_probing
 
 # XLA drops or refuses these, so the step would no longer do what it says.
 _SIDE_EFFECTS = {"Assert", "CheckNumerics", "CheckNumericsV2", "Print", "PrintV2", "Timestamp"}
@@ -71,8 +73,8 @@ def _samples(kind: str) -> bool:
 
 
 def _operations(graph: tf.Graph, is_recurrent: bool) -> Iterator[tuple[tf.Operation, bool]]:
-    """Yields every operation, at any depth, and whether it is in a loop over a sequence."""
-    for operation in graph.get_operations():
+    """Yields the step's operations, at any depth, and whether each is in a loop over a sequence."""
+    for operation in itertools.filterfalse(is_probing, graph.get_operations()):
         yield operation, is_recurrent
         has_lists = any(tensor.dtype == tf.variant for tensor in operation.inputs)
         for body in _tf.called_graphs(operation):

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from kerasloop.backend.tensorflow import _tf
 from kerasloop.backend.tensorflow.preconditions import Range, Uncheckable, precondition_of, range_of
+from kerasloop.backend.tensorflow.probing import is_probing
 from kerasloop.updates.optimizers import all_optimizers
 from kerasloop.utils.wrapping import wrapped
 
@@ -69,7 +70,8 @@ class _Call:
     def checks(self) -> Iterator[tuple[str, tf.Tensor | None]]:
         """Yields the kind of each operation that could fail, and its check if there can be one."""
         for operation in self.graph.get_operations():
-            if not (operation.inputs and _TRUSTED.isdisjoint(operation.name.split("/"))):
+            is_trusted = is_probing(operation) or _TRUSTED.intersection(operation.name.split("/"))
+            if is_trusted or not operation.inputs:
                 continue
             try:
                 if (check := self._check(operation)) is not None:

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kerasloop.backend.protocol import Objectives
+from kerasloop.backend.protocol import Objectives, Scalars
 from kerasloop.backend.tensorflow import _tf
+from kerasloop.backend.tensorflow.probing import probing
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -34,19 +35,20 @@ def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
     optimizer.apply(gradients, variables)
 
 
-def when(condition: Any, action: Callable[[], Any]) -> None:
-    def branch() -> None:
-        action()
-
-    tf.cond(condition, branch, lambda: None)
+def when(condition: Any, action: Callable[[], Scalars], otherwise: Scalars) -> Scalars:
+    return tf.cond(condition, action, lambda: otherwise)
 
 
-def repeat(times: int, action: Callable[[], Any]) -> None:
-    def body(done: tf.Tensor) -> list[tf.Tensor]:
-        action()
-        return [done + 1]
+def repeat(times: int, action: Callable[[], Scalars], zeros: Scalars) -> Scalars:
+    def body(done: tf.Tensor, means: Scalars) -> list[Any]:
+        found = action()
+        with probing():
+            means = {key: mean + found[key] / times for key, mean in means.items()}
+        return [done + 1, means]
 
-    tf.while_loop(lambda n: n < times, body, [0], parallel_iterations=1, maximum_iterations=times)
+    return tf.while_loop(
+        lambda n, _: n < times, body, [0, zeros], parallel_iterations=1, maximum_iterations=times
+    )[1]
 
 
 def row_count(leaf: Any) -> tf.Tensor:

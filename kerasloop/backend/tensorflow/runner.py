@@ -8,8 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasloop import _keras
-from kerasloop.backend.protocol import BlockLogs, Effects, Job, flat_logs
+from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_logs
 from kerasloop.backend.tensorflow import _tf, building
 from kerasloop.backend.tensorflow.analysis import RANDOM_NUMBERS
 from kerasloop.backend.tensorflow.engines import EngineSelector
@@ -24,6 +23,7 @@ from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates import optimizers
 from kerasloop.updates.building import mark_built
+from kerasloop.updates.probe import Probe, no_probe
 from kerasloop.updates.variables import preserved
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import wrapped
@@ -35,6 +35,7 @@ class TensorFlowRunner:
     def __init__(self, mixin: MixinState, method: str, engine: str, source: Source) -> None:
         self.step_seconds = 0.0
         self.watches_effects = False
+        self.probe: Probe | None = None
         self._mixin = mixin
         self._model = mixin.model
         self._method = method
@@ -73,7 +74,7 @@ class TensorFlowRunner:
     def dry_run(self, block: Block) -> None:
         if self.engine != "eager":
             for_xla = self._selector.may_use_xla(is_usual=True)
-            self._first_trace = trace(self._model, self._step, block.spec, for_xla)
+            self._first_trace = trace(self._model, self._probed_step, block.spec, for_xla)
         else:
             others = self._mixin.step_variables().values()
             with preserved([*optimizers.weights_and_optimizer_state(self._model), *others]):
@@ -97,7 +98,8 @@ class TensorFlowRunner:
         if self.engine == "xla" and is_last and not (selector.asked or is_usual):
             # One step an epoch is worth neither compiling nor leaving XLA for.
             traced = traced_for(False)
-            return Job(lambda: self._run(traced.prepare_one(batches), None), 1, traced.log_names)
+            run_one = functools.partial(self._run, traced.prepare_one(batches), None)
+            return Job(run_one, 1, traced.log_names, compiles=traced.is_first_run(None))
         if (before := self.engine) != "graph":
             traced = traced_for(selector.may_use_xla(is_usual))
             selector.decide(traced, batches, is_usual)
@@ -110,7 +112,9 @@ class TensorFlowRunner:
         call = traced.prepare(BlockSlice(block, start, stop), on_xla, halts_on_nan)
         steps = stop - start if traced.loops or on_xla else 1
         explain = None if signature == block.spec else functools.partial(self._explain, block.spec)
-        return Job(lambda: self._run(call, traced), steps, traced.log_names, explain)
+        is_new = traced.is_first_run(block.spec.shapes if on_xla else None)
+        run_all = functools.partial(self._run, call, traced)
+        return Job(run_all, steps, traced.log_names, explain, compiles=is_new)
 
     def stage(self, block: Block) -> None:
         """No job here is launched."""
@@ -142,10 +146,13 @@ class TensorFlowRunner:
             updates = self._mixin.updates()
             return (updates.train if self._method == "train_step" else updates.test)(data, replicas)
 
+    def _probed_step(self, data: Any) -> tuple[dict[str, Any], Readings]:
+        return (self.probe or no_probe)(lambda: flat_logs(self._step(data)))
+
     def _run_eagerly(self, batch: Any) -> BlockLogs:
-        logs = _keras.pythonify_logs(flat_logs(self._step(batch)))
+        made = BlockLogs.of_one(*self._probed_step(batch))
         mark_built(self._model)
-        return BlockLogs(1, lambda _: dict(logs))
+        return made
 
     def _run_watched(self, batch: Any) -> BlockLogs:
         self.watches_effects = False
@@ -157,7 +164,8 @@ class TensorFlowRunner:
         return histories.setdefault(self._source.name, ShapeHistory(self._strategy is not None))
 
     def _traced(self, signature: BatchSpec, exact: BatchSpec, for_xla: bool) -> TracedStep:
-        traced = TraceCache.of(self._mixin, self._method).get(self._step, signature, exact, for_xla)
+        cache, mode = TraceCache.of(self._mixin, self._method), self.probe and self.probe.mode
+        traced = cache.get(self._probed_step, mode, signature, exact, for_xla)
         self._first_trace = self._first_trace or traced
         return traced
 
@@ -180,6 +188,6 @@ class TensorFlowRunner:
         """Given the exact sizes, which a loose trace lacks, Keras says which one is wrong."""
         try:
             if isinstance(error, tf.errors.InvalidArgumentError):
-                trace(self._model, self._step, exact, for_xla=False)
+                trace(self._model, self._probed_step, exact, for_xla=False)
         except ValueError as clearer:
             raise clearer from None

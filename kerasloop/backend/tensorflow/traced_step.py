@@ -9,14 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from kerasloop import _keras
-from kerasloop.backend.protocol import BlockLogs, flat_logs
+from kerasloop.backend.protocol import NO_READINGS, BlockLogs, Readings
 from kerasloop.backend.tensorflow import _tf, tensors
 from kerasloop.backend.tensorflow.analysis import Analysis, analyse
 from kerasloop.backend.tensorflow.guards import is_good_batch, unchecked_operation
+from kerasloop.backend.tensorflow.probing import probing
 from kerasloop.data.block import MAX_BLOCK_STEPS, BatchSpec, Block, BlockSlice
 from kerasloop.data.structure import unflatten
 
-Step = Callable[[Any], Any]
+Step = Callable[[Any], tuple[dict[str, Any], Readings]]
 
 
 class TracedStep:
@@ -30,13 +31,18 @@ class TracedStep:
         self._specs = tensors.type_specs(signature)
         self._loops: dict[bool, Any] = {}  # By whether they are for XLA.
         self._refusals: dict[BatchSpec, str | None] = {}
+        self._readings = NO_READINGS  # Their values follow the logs in a row of numbers.
+        self._has_run: set[Any] = set()
 
         def traced(*leaves: Any) -> tuple[tf.Tensor, dict[str, Any]]:
             with _tf.xla_context() if for_xla else contextlib.nullcontext():
-                logs = flat_logs(step(unflatten(signature.structure, iter(leaves))))
+                logs, readings = step(unflatten(signature.structure, iter(leaves)))
             logs = tf.nest.map_structure(_tensor, logs)
             self.names = [key for key, value in logs.items() if _is_number(value)]
             numbers = [tf.cast(logs.pop(key), tf.float64) for key in self.names]
+            with probing():
+                numbers += [tf.cast(value, tf.float64) for value in readings.values]
+            self._readings, self._width = readings._replace(values=None), len(numbers)
             return tf.stack(numbers) if numbers else tf.zeros(0, tf.float64), logs
 
         # As in `fit`, `tf.function` throws away a trace that made variables, and traces again.
@@ -71,6 +77,12 @@ class TracedStep:
         if block.spec not in self._refusals:
             self._refusals[block.spec] = self.obstacle() or self._compile_error(block)
         return self._refusals[block.spec]
+
+    def is_first_run(self, xla_shapes: Any) -> bool:
+        """Tells, once, that the graph is yet to be optimized, or XLA to compile these shapes."""
+        is_first = xla_shapes not in self._has_run
+        self._has_run.add(xla_shapes)
+        return is_first
 
     def prepare(self, batches: BlockSlice, xla: bool, halts: bool) -> Callable[[], BlockLogs]:
         """Returns a call for any thread. One that `halts` ends at a loss that is not finite."""
@@ -116,10 +128,13 @@ class TracedStep:
         """`others` are the last step's logs that are no single number."""
 
         def logs(step: int) -> dict[str, Any]:
-            numbers = dict(zip(self.names, rows[step].tolist(), strict=True))
+            numbers = dict(zip(self.names, rows[step].tolist(), strict=False))
             return _keras.pythonify_logs(numbers | others) if others else numbers
 
-        return BlockLogs(len(rows), logs)
+        weights, keys, _ = self._readings
+        losses = rows[:, self.names.index("loss")] if "loss" in self.names else [others.get("loss")]
+        readings = Readings(weights, keys, rows[:, len(self.names) :])
+        return BlockLogs(len(rows), logs, losses, readings)
 
     def _loop_and_inputs(self, batches: BlockSlice, xla: bool, halts: bool) -> tuple[Any, Any]:
         block, start, stop = batches
@@ -152,7 +167,7 @@ class TracedStep:
                     goes_on &= (halts_on_nan == 0) | tf.math.is_finite(loss)
                 return goes_on, index + 1, table, others
 
-            table = tf.zeros((MAX_BLOCK_STEPS, len(self.names)), tf.float64)
+            table = tf.zeros((MAX_BLOCK_STEPS, self._width), tf.float64)
             others = tf.nest.map_structure(_placeholder_value, self._step.structured_outputs[1])
             state = (may_run(start), start, table, others)
             state = tf.while_loop(lambda goes_on, *_: goes_on, body, state, parallel_iterations=1)

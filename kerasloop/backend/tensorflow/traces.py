@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import keras
 
@@ -92,24 +93,26 @@ class TraceCache:
     """The traces of one method."""
 
     model: keras.Model
-    # By signature, and by whether they are for XLA. None if the step needs exact shapes.
-    traces: dict[tuple[BatchSpec, bool], TracedStep | None]
+    # By signature, whether they are for XLA, and `record_steps`. None if it needs exact shapes.
+    traces: dict[tuple[BatchSpec, bool, Any], TracedStep | None]
     shapes: dict[str, ShapeHistory]  # By source.
 
     @classmethod
     def of(cls, mixin: MixinState, method: str) -> "TraceCache":
         return mixin.traces_of(method, lambda: cls(mixin.model, {}, {}))
 
-    def get(self, step: Step, signature: BatchSpec, exact: BatchSpec, for_xla: bool) -> TracedStep:
+    def get(
+        self, step: Step, mode: Any, signature: BatchSpec, exact: BatchSpec, for_xla: bool
+    ) -> TracedStep:
         """Returns the trace for `signature`, or for the `exact` shapes if the step needs them."""
-        traced = self.traces.get((signature, True))
+        traced = self.traces.get((signature, True, mode))
         if traced and (for_xla or traced.suits_graph):
             return traced
-        if (key := (signature, for_xla)) not in self.traces:
+        if (key := (signature, for_xla, mode)) not in self.traces:
             try:
                 self.traces[key] = trace(self.model, step, signature, for_xla)
             except Exception:
                 if signature == exact:
                     raise
                 self.traces[key] = None  # The step reads its sizes as Python numbers.
-        return self.traces[key] or self.get(step, exact, exact, for_xla)
+        return self.traces[key] or self.get(step, mode, exact, exact, for_xla)

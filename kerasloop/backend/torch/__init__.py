@@ -3,18 +3,22 @@
 from ..shared.defaults import (
     call_step,
     copies,
+    current_trace,
     edit_error,
     extension_spec,
     from_components,
     lifting_variables,
     outside_step,
+    probing,
     random_state,
+    repeat,
     replica_count,
     row_count,
+    when,
 )
 from ..shared.preprocessing import EagerPreprocessor as make_preprocessor
 from .building import build_before_fit, build_by_calling
-from .ops import apply, gradients, input_gradients, is_eager, repeat, when
+from .ops import apply, gradients, input_gradients, is_eager, squared_norms
 from .runner import TorchRunner as make_runner
 from .runner import make_cluster, training_mode
 from .state import extra_state, extra_variables, generator_variables, restore_extra_state, snapshot

@@ -53,14 +53,9 @@ def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
         optimizer.apply(gradients, variables)
 
 
-def when(condition: Any, action: Callable[[], Any]) -> None:
-    if condition:
-        action()
-
-
-def repeat(times: int, action: Callable[[], Any]) -> None:
-    for _ in range(times):
-        action()
+def squared_norms(tensors: list[Any]) -> list[Any]:
+    flat = [(t.to_dense() if t.is_sparse else t).detach().float().reshape(-1) for t in tensors]
+    return [torch.dot(vector, vector) for vector in flat]
 
 
 def is_eager(model: keras.Model) -> bool:

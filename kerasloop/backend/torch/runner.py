@@ -1,22 +1,25 @@
 """The runner for PyTorch."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from kerasloop import _keras
 from kerasloop.backend.cluster import Cluster
-from kerasloop.backend.protocol import BlockLogs, Effects, Job, flat_logs
+from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_logs
 from kerasloop.backend.shared.runner import BaseRunner, has_strings, strings_error
 from kerasloop.backend.torch import state, tensors
 from kerasloop.data.block import Block, BlockSlice
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.optimizers import weights_and_optimizer_state
+from kerasloop.updates.probe import no_probe
 from kerasloop.updates.variables import preserved
 from kerasloop.utils.introspection import is_overridden
 
@@ -63,14 +66,22 @@ class TorchRunner(BaseRunner):
             if self.watches_effects and not self._watch:  # The watch would be compiled in.
                 self.dry_run(block, start)
             step = cache["step"] = cache.get("step") or torch.compile(step)
+        # `torch.compile` compiles at the first call with each shape.
+        is_new = self.engine == "compile" and block.spec not in cache
+        if is_new:
+            cache[block.spec] = True
         made: list[dict[str, Any]] = []
+        seen: list[Readings] = []
+        probe = self.probe or no_probe
         was_stopped, started = self._stop_is_asked(), time.perf_counter()
 
         def launch() -> None:
             for index in range(start, stop):
                 batch, is_watched = self._batch_at(block, index), self.watches_effects
                 with self._watching() if is_watched and not self._watch else _UNWATCHED:
-                    made.append(self._step(step, batch))
+                    logs, readings = probe(functools.partial(self._step, step, batch))
+                made.append(logs)
+                seen.append(readings)
                 # Only this check waits for the device.
                 if halts_on_nan and not _is_finite(made[-1].get("loss", 0)):
                     break
@@ -81,7 +92,10 @@ class TorchRunner(BaseRunner):
         def run() -> BlockLogs:
             _fetch_numbers(made)
             self.step_seconds = (time.perf_counter() - started) / len(made)
-            return BlockLogs(len(made), lambda index: _keras.pythonify_logs(made[index]))
+            losses = [logs.get("loss") for logs in made]
+            return BlockLogs(
+                len(made), lambda index: _keras.pythonify_logs(made[index]), losses, _table(seen)
+            )
 
         return Job(
             run,
@@ -89,6 +103,8 @@ class TorchRunner(BaseRunner):
             [],
             launch=launch,
             failed_step=lambda: min(len(made), stop - start - 1),
+            wait=lambda: _wait_for(made[-1].values()),
+            compiles=is_new,
         )
 
     def stage(self, block: Block) -> None:
@@ -134,6 +150,28 @@ def _kept(log: Any) -> Any:
 
 def _is_finite(loss: Any) -> bool:
     return bool(loss.isfinite().all()) if isinstance(loss, torch.Tensor) else math.isfinite(loss)
+
+
+def _wait_for(logs: Iterable[Any]) -> None:
+    for device in {log.device for log in logs if getattr(log, "is_cuda", False)}:
+        torch.cuda.synchronize(device)
+
+
+def _table(steps: list[Readings]) -> Readings:
+    """Copies the values from the device at once. Python's `if` may give the steps other keys."""
+    weights, keys = steps[-1].weights, list(dict.fromkeys(k for step in steps for k in step.keys))
+    scalars = [
+        keras.ops.convert_to_tensor(x) if np.isscalar(x) else x for s in steps for x in s.values
+    ]
+    numbers = np.array(torch.stack(scalars).tolist() if scalars else [])
+    if all(step[:2] == (weights, keys) for step in steps):
+        return Readings(weights, keys, numbers.reshape(len(steps), -1))
+    table, each = np.zeros((len(steps), len(weights) + len(keys))), iter(numbers)
+    for row, step in zip(table, steps, strict=True):
+        row[: len(step.weights)] = [next(each) for _ in step.weights]
+        measures = {key: next(each) for key in step.keys}
+        row[len(weights) :] = [measures.get(key, np.nan) for key in keys]
+    return Readings(weights, keys, table)
 
 
 def _fetch_numbers(steps: list[dict[str, Any]]) -> None:

@@ -7,12 +7,15 @@ import enum
 import json
 import math
 import pathlib
+import time
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from kerasloop import _keras
 from kerasloop.callbacks.wrappers import Forwarder, innermost
+from kerasloop.diagnostics.step_record import Columns
 from kerasloop.utils.private import attribute
 
 
@@ -67,6 +70,12 @@ class CallbackAdapter(Forwarder):
         self.set_names: list[str | None] = []  # Of all the validation sets.
         self.skipped_sets: list[str | None] = []  # Those not validated in this epoch.
         self.set_name: str | None = None  # Of the one that was begun last.
+        self.report_seconds: Callable[[float], None] = lambda _: None  # Those of each hook.
+
+    def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        started = time.monotonic()
+        getattr(self.callback, hook)(*args, **kwargs)
+        self.report_seconds(time.monotonic() - started)
 
     def hook_mode(self, phase: str) -> BatchHookMode:
         if self.acts_before_steps(phase):
@@ -92,6 +101,9 @@ class CallbackAdapter(Forwarder):
 
     def attach(self, cleanup: contextlib.ExitStack) -> None:
         """Prepares the callback, and puts on `cleanup` whatever undoes that."""
+
+    def write_steps(self, first: int, columns: Columns) -> None:
+        """Takes what a block has added to the step record, from the run's step `first`."""
 
     def before_closing(self) -> None:
         """Called after the last save, before the optimizers finalize the weights."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import time
 from typing import Any
 
 from kerasloop import _keras
 from kerasloop.callbacks.adapters.base import BatchHookMode, CallbackAdapter
 from kerasloop.callbacks.adapters.older_keras import each_optimizer
+from kerasloop.diagnostics.step_record import Columns
 from kerasloop.utils.private import attribute
 from kerasloop.utils.wrapping import patched
 
@@ -29,6 +31,8 @@ class SaveFreqAdapter(CallbackAdapter):
 
 class TensorBoardAdapter(CallbackAdapter):
     """The adapter for `TensorBoard`. A block ends only where it writes, times or profiles."""
+
+    _summaries: Any = None
 
     def builtin_hook_mode(self, phase: str) -> BatchHookMode:
         by_step = self.inner.update_freq != "epoch"
@@ -66,6 +70,16 @@ class TensorBoardAdapter(CallbackAdapter):
         # Otherwise an epoch that ends off the step interval is not written.
         with self.inner.summary.record_if(True):
             self.forward("on_epoch_end", epoch, logs)
+
+    def write_steps(self, first: int, columns: Columns) -> None:
+        from kerasloop.callbacks.adapters.summaries import StepSummaries  # It imports TensorFlow.
+
+        started, writer = time.monotonic(), _keras.board_writer(self.inner)
+        if self._summaries is None or self._summaries.writer is not writer:
+            self._summaries = StepSummaries(writer)
+        every = 1 if self.inner.update_freq == "epoch" else self.inner.update_freq
+        self._summaries.write(first, every, columns)
+        self.report_seconds(time.monotonic() - started)
 
     def attach(self, cleanup: contextlib.ExitStack) -> None:
         is_other = self.inner.update_freq == "epoch" or self._overrides(["on_train_batch_end"])

@@ -1,0 +1,99 @@
+"""The watch for the first loss that is not finite, and for its cause."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop.backend import backend
+from kerasloop.backend.protocol import BlockLogs
+from kerasloop.data.block import Block, BlockSlice
+from kerasloop.data.structure import leaf_names
+from kerasloop.diagnostics.log_values import numbers_of
+from kerasloop.utils.checks import listed, warn
+
+
+class DivergenceWatch:
+    """A watch over the blocks of one call. It warns once."""
+
+    def __init__(self) -> None:
+        self.has_warned = False
+        self._first_weights: str | None = None  # A sentence on those that went first.
+
+    def check_weights(self, model: keras.Model) -> None:
+        """Call before the first step. The probe watches only the small weights."""
+        floats = (weight for weight in model.weights if keras.backend.is_float_dtype(weight.dtype))
+        if bad := [weight.path for weight in floats if np.isnan(weight.numpy()).any()]:
+            self._first_weights = f"These weights held NaN before the first step: {_few(bad)}."
+
+    def look(self, batches: BlockSlice, made: BlockLogs, epoch: int, first: int) -> None:
+        """Takes the results of a block that began at the epoch's step `first`."""
+        if self.has_warned:
+            return
+        paths, _, table = made.readings
+        squares, step = table[:, : len(paths)], _first_bad_loss(made.losses)
+        if not self._first_weights and not math.isfinite(squares.sum()):
+            is_bad = ~np.isfinite(squares[: None if step is None else step + 1])
+            if is_bad.any():
+                row = int(is_bad.any(axis=1).argmax())
+                self._first_weights = (
+                    f"The first weights seen to overflow or turn NaN, just before batch {first + row} "
+                    f"of epoch {epoch + 1}, were {_few(np.array(paths)[is_bad[row]].tolist())}. "
+                    "Look for a rate that is too high, or for an operation after them with no finite "
+                    "gradient, such as a root of 0."
+                )
+        if step is None:
+            return
+        self.has_warned = True
+        if culprit := _bad_input(batches.block, batches.start + step):
+            causes = [f"That batch holds {culprit}.", self._first_weights]
+        else:
+            causes = [
+                "That batch is finite.",
+                self._first_weights or _largest(paths, squares[step]),
+            ]
+        where = f"at batch {first + step} of epoch {epoch + 1}"
+        warn(" ".join(filter(None, [f"The loss is not finite {where}.", *causes])))
+
+
+def is_finite(log: Any) -> bool:
+    """A log that holds no numbers counts as finite."""
+    if isinstance(log, float):
+        return math.isfinite(log)
+    numbers = numbers_of(keras.ops.convert_to_numpy(log) if keras.ops.is_tensor(log) else log)
+    return numbers is None or bool(np.isfinite(numbers).all())
+
+
+def _first_bad_loss(losses: Any) -> int | None:
+    if isinstance(losses, np.ndarray) and math.isfinite(losses.sum()):
+        return None
+    return next((step for step, loss in enumerate(losses) if not is_finite(loss)), None)
+
+
+def _bad_input(block: Block, index: int) -> str | None:
+    found = []
+    for name, column in zip(leaf_names(block.spec.structure), block.columns, strict=True):
+        leaf = column[index]
+        for part in map(np.asarray, backend().to_components(leaf)):
+            if part.dtype.kind in "fV" and (is_bad := ~np.isfinite(part)).any():
+                place = tuple(np.argwhere(is_bad)[0].tolist())
+                at = f" at {list(place)}" if place and not backend().is_composite(leaf) else ""
+                found.append(f"{'NaN' if np.isnan(part[place]) else 'infinity'} in {name}{at}")
+    return ", and ".join(found[:5]) or None
+
+
+def _largest(paths: list[str], squares: np.ndarray) -> str:
+    largest = ""
+    if paths:
+        largest = (
+            f" The largest was {paths[squares.argmax()]!r}, of norm {squares.max() ** 0.5:.2g}."
+        )
+    return (
+        f"No weight was seen to overflow or turn NaN before it.{largest} Look for a rate that is "
+        "too high, or for a log, root or division in the model or the loss."
+    )
+
+
+def _few(paths: list[str]) -> str:
+    return listed(paths, most=5)

@@ -1,0 +1,83 @@
+"""The result of `find_learning_rate`, and the rule by which it suggests a rate."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kerasloop.diagnostics.figures import draw_series, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LEAST_STEPS = 10
+_WINDOW_SHARE = 0.07  # Of the sweep, for the running median.
+_LEAST_FALL = 0.01  # Of the first losses.
+_LEAST_ERRORS = 5  # A fall is real if it is so many standard errors deep.
+
+
+@dataclasses.dataclass(eq=False)
+class RateSweep:
+    """The losses of a short run at a rising learning rate.
+
+    Attributes:
+        rates: The rate of each step.
+        losses: The loss of each step's batch.
+        suggestion: The rate at which the loss had made half of its fall, or None if it never fell.
+    """
+
+    rates: np.ndarray
+    losses: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"RateSweep(steps={len(self.rates)}, suggestion={self.suggestion})"
+
+    @functools.cached_property
+    def suggestion(self) -> float | None:
+        losses = self.losses[np.isfinite(self.losses)]
+        if len(losses) < LEAST_STEPS // 2:
+            return None
+        smooth, width = _running_median(losses)
+        lowest = int(smooth.argmin())
+        level = np.median(losses[: max(width, min(lowest // 2, 3 * width))])
+        # Differences show the noise between batches, without the trend.
+        noise = np.abs(np.diff(losses[: max(lowest + 1, width)]))
+        error = 1.3 * np.median(noise) / np.sqrt(width)
+        fall = level - smooth[lowest]
+        if fall <= max(_LEAST_FALL * abs(level), _LEAST_ERRORS * error):
+            return None
+        still_high = np.flatnonzero(smooth[:lowest] > level - fall / 2)
+        return float(self.rates[still_high.max(initial=0)])
+
+    def plot(self) -> "Figure":
+        """Draws the loss against the rate, and returns the Matplotlib figure."""
+        axes = (figure := new_figure(6, 3.8)).add_subplot(xlabel="learning rate", ylabel="loss")
+        axes.set_xscale("log")
+        finite = self.losses[np.isfinite(self.losses)]
+        draw_series(axes, self.rates, self.losses, "C0", alpha=0.35, label="each batch")
+        if len(finite):
+            smooth, width = _running_median(finite)
+            draw_series(axes, self.rates[: len(smooth)], smooth, "C0", label="running median")
+            # A diverged tail leaves the picture through its top.
+            level, low = np.median(finite[: 2 * width]), np.quantile(finite, 0.001)
+            span = level - low or abs(level) or 1
+            axes.set_ylim(low - span / 10, level + span)
+        if self.suggestion is None:
+            axes.set_title("The loss does not fall")
+        else:
+            label = f"suggestion: {self.suggestion:.2g}"
+            axes.axvline(self.suggestion, color="C1", linestyle="--", label=label)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left")
+        return figure
+
+
+def _running_median(losses: np.ndarray) -> tuple[np.ndarray, int]:
+    """Also returns the width of its window. A long sweep has one median for several steps."""
+    half = max(1, int(_WINDOW_SHARE * len(losses) / 2))
+    stride = 1 + half // 10
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(losses, half, mode="symmetric"), 2 * half + 1
+    )
+    return np.repeat(np.median(windows[::stride], axis=1), stride)[: len(losses)], 2 * half + 1

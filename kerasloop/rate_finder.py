@@ -1,0 +1,206 @@
+"""`find_learning_rate`, which tries many rates in a short run and then undoes it."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop import _keras
+from kerasloop.arguments import Arguments
+from kerasloop.backend import backend
+from kerasloop.callbacks.batch_hooks import BatchHooks
+from kerasloop.checkpoint.step_variables import StepVariables
+from kerasloop.diagnostics.rate_sweep import LEAST_STEPS, RateSweep
+from kerasloop.diagnostics.tracebacks import filter_traceback
+from kerasloop.loop.assembly import assembling
+from kerasloop.loop.display import Display
+from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.leftovers import take_leftovers
+from kerasloop.loop.sources import open_sources
+from kerasloop.mixin_state import MixinState, state_of
+from kerasloop.model import default_arguments
+from kerasloop.updates import optimizers
+from kerasloop.updates.group import OptimizerGroup, has_group
+from kerasloop.updates.ownership import DEFAULT
+from kerasloop.updates.variables import preserved
+from kerasloop.utils.checks import check_int, error_message, listed, warn
+from kerasloop.utils.private import attribute, check_names
+from kerasloop.utils.wrapping import patched
+
+
+@filter_traceback
+def find_learning_rate(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    optimizer: str | None = None,
+    start: float = 1e-7,
+    stop: float = 10,
+    steps: int = 100,
+    verbose: int | str = "auto",
+) -> RateSweep:
+    """Trains briefly at a rising rate, and suggests a rate at which the loss falls fast.
+
+    Afterwards the weights, the optimizers' state, the metrics and the seeds are as they were, even
+    after an error.
+
+    Example:
+
+    ```python
+    sweep = kerasloop.find_learning_rate(model, x, y)
+    model.optimizer.learning_rate = sweep.suggestion
+    ```
+
+    Args:
+        model: A compiled Keras model, with or without the mixin.
+        x: Anything that `fit_custom` takes. It restarts as often as it must.
+        y: Targets, if `x` is arrays.
+        batch_size: Rows in a batch of arrays. Use the size that you will train with.
+        optimizer: If the model has several, the name of the one to sweep. The others stand still.
+        start: The first rate.
+        stop: The last rate. The sweep ends sooner if the loss is no longer finite.
+        steps: The number of rates, each a constant factor above the one before.
+        verbose: 0 prints nothing.
+
+    Returns:
+        An object with `rates`, `losses`, `suggestion` and `plot()`. If the loss never falls, the
+        suggestion is None, and a warning says so.
+    """
+    if not getattr(model, "compiled", False) or model.optimizer is None:
+        raise ValueError("`find_learning_rate` needs a model that is compiled with an optimizer.")
+    rates, name = _rates(start, stop, steps), _swept_name(model, optimizer)
+    given = {"x": x, "y": y, "batch_size": batch_size, "verbose": verbose, "max_steps": steps}
+    arguments, mixin = Arguments(**default_arguments() | given), state_of(model)
+    with mixin.trying(), assembling(mixin, "auto", has_checkpoint=False) as assembly:
+        display = assembly.display(verbose, assembly.callbacks(None))
+        source, _ = open_sources(model, arguments, [])
+        check_names()
+        inner = assembly.inner_loop("train_step", source, max_block_steps=1)
+        take_leftovers(mixin, inner.feed, None)
+        with _sweeping(model, name) as rate, _undoing(mixin, inner):
+            losses = _losses(model, name, rate, rates, inner, display)
+    sweep = RateSweep(rates[: len(losses)], np.array(losses))
+    if sweep.suggestion is not None:
+        display.say(f"Suggested learning rate: {sweep.suggestion:.2g}")
+    elif assembly.cluster.is_chief:
+        warn(
+            f"The loss did not fall at any rate from {start:.2g} to {sweep.rates[-1]:.2g}, so no "
+            "rate is suggested. Check the data and the loss, or try a wider range, more `steps` "
+            "or a larger `batch_size`."
+        )
+    return sweep
+
+
+def _rates(start: Any, stop: Any, steps: Any) -> np.ndarray:
+    if not (isinstance(start, numbers.Real) and 0 < float(start) < math.inf):
+        raise ValueError(error_message("start", "a positive number", start))
+    if not (isinstance(stop, numbers.Real) and float(start) < float(stop) < math.inf):
+        raise ValueError(error_message("stop", f"a number above `start`, {start}", stop))
+    return np.geomspace(float(start), float(stop), check_int("steps", steps, LEAST_STEPS))
+
+
+def _by_name(model: keras.Model) -> dict[str, keras.Optimizer]:
+    members = optimizers.members(model.optimizer)
+    is_single = not optimizers.has_members(model.optimizer)
+    return {DEFAULT if is_single else member.name: member for member in members}
+
+
+def _swept_name(model: keras.Model, asked: Any) -> str:
+    names = list(_by_name(model))
+    if asked is None and len(names) == 1:
+        return names[0]
+    if asked not in names:
+        expected = f"the name of one of the model's optimizers, {listed(names)}"
+        raise ValueError(error_message("optimizer", expected, asked))
+    return asked
+
+
+@contextlib.contextmanager
+def _sweeping(model: keras.Model, name: str) -> Iterator[keras.Variable]:
+    """Yields a variable that sets one optimizer's rate, even in the place of a schedule."""
+    others = _by_name(model)
+    swept = others.pop(name)
+    if not isinstance(rate := attribute(swept, _keras.RATE), keras.Variable):
+        with backend().outside_step(model):
+            rate = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False)
+    with (
+        patched(swept, **{_keras.RATE: rate}),
+        patched(model, stop_training=False),
+        _only_building(others.values()),  # Or the loss would fall at any rate.
+    ):
+        yield rate
+
+
+@contextlib.contextmanager
+def _only_building(idle: Iterable[keras.Optimizer]) -> Iterator[None]:
+    def apply(optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> None:
+        if not optimizer.built:
+            optimizer.build(list(trainable_variables))
+
+    with contextlib.ExitStack() as stack:
+        for optimizer in idle:
+            stack.enter_context(patched(optimizer, apply=functools.partial(apply, optimizer)))
+        yield
+
+
+@contextlib.contextmanager
+def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
+    """First makes every variable that the steps will change, so that each has a value to keep."""
+    model, runner, block = mixin.model, inner.runner, inner.first_block()
+    runner.build(block)
+    runner.watches_effects = True
+    held = optimizers.all_optimizers(model) if runner.runs_python else []
+    held = [one for one in held if not isinstance(one, OptimizerGroup)]  # It only hands on.
+    with mixin.keeping_state(), _only_building(held):
+        runner.dry_run(block)
+    variables, extra = StepVariables(mixin, runner), backend().extra_state(model)
+    with preserved([*optimizers.weights_and_optimizer_state(model), *variables.all()]):
+        try:
+            with backend().training_mode(model):
+                yield
+        finally:
+            backend().restore_extra_state(model, extra)
+
+
+def _losses(
+    model: keras.Model,
+    name: str,
+    rate: keras.Variable,
+    rates: np.ndarray,
+    inner: InnerLoop,
+    display: Display,
+) -> list[float]:
+    """Returns the loss of the batch on which each rate is used, just before the update."""
+    every = model.optimizer.updates[name].every if has_group(model) else 1
+    swept, hooks = _by_name(model)[name], BatchHooks([], "train", model)
+    key = f"{name}_loss" if has_group(model) else "loss"
+    applied, losses = _keras.applications(swept), []
+    inner.feed.begin_epoch(len(rates) * every, wraps=True)
+    display.begin("Sweeping", len(rates))
+    for index, value in enumerate(rates):
+        rate.assign(value)
+        model.reset_metrics()  # Which makes each log that of these steps alone.
+        if not all(inner.run_block(index * every + step, hooks) for step in range(every)):
+            raise ValueError(
+                f"The sweep needs {len(rates) * every} batches, but the data ran out and cannot "
+                "restart. Pass a function that returns a new iterator, or fewer `steps`."
+            )
+        if (loss := inner.logs.get(key, inner.logs.get("loss"))) is None:
+            raise ValueError(f"The sweep needs the log 'loss'. Received {listed(inner.logs)}.")
+        losses.append(float(np.mean(loss)))
+        display.update(1, {"loss": losses[-1], "learning_rate": value})
+        if not math.isfinite(losses[-1]):
+            return losses
+    if _keras.applications(swept) == applied:
+        raise ValueError(
+            f"The step never applied the optimizer {name!r}, so its rate has no effect. Pass the "
+            "optimizers that the step uses to `compile`, and leave a layer of theirs trainable."
+        )
+    return losses
