@@ -18,8 +18,8 @@ class DivergenceWatch:
     """A watch over the blocks of one call. It warns once."""
 
     def __init__(self) -> None:
-        self.has_warned = False
-        self._first_weights: str | None = None  # A sentence on those that went first.
+        self.is_over = False
+        self._first_weights = ""  # A sentence on those that went first.
 
     def check_weights(self, model: keras.Model) -> None:
         """Call before the first step. The probe watches only the small weights."""
@@ -29,32 +29,30 @@ class DivergenceWatch:
 
     def look(self, batches: BlockSlice, made: BlockLogs, epoch: int, first: int) -> None:
         """Takes the results of a block that began at the epoch's step `first`."""
-        if self.has_warned:
+        if self.is_over:
             return
         paths, _, table = made.readings
         squares, step = table[:, : len(paths)], _first_bad_loss(made.losses)
-        if not self._first_weights and not math.isfinite(squares.sum()):
-            is_bad = ~np.isfinite(squares[: None if step is None else step + 1])
-            if is_bad.any():
-                row = int(is_bad.any(axis=1).argmax())
-                self._first_weights = (
-                    f"The first weights seen to overflow or turn NaN, just before batch {first + row} "
-                    f"of epoch {epoch + 1}, were {_few(np.array(paths)[is_bad[row]].tolist())}. "
-                    "Look for a rate that is too high, or for an operation after them with no finite "
-                    "gradient, such as a root of 0."
-                )
+        if not (self._first_weights or _sums_finitely(squares)):
+            self._note_weights(paths, squares[: None if step is None else step + 1], epoch, first)
         if step is None:
             return
-        self.has_warned = True
+        self.is_over, weights = True, self._first_weights
         if culprit := _bad_input(batches.block, batches.start + step):
-            causes = [f"That batch holds {culprit}.", self._first_weights]
+            cause = f"That batch holds {culprit}. {weights}"
         else:
-            causes = [
-                "That batch is finite.",
-                self._first_weights or _largest(paths, squares[step]),
-            ]
-        where = f"at batch {first + step} of epoch {epoch + 1}"
-        warn(" ".join(filter(None, [f"The loss is not finite {where}.", *causes])))
+            cause = f"That batch is finite. {weights or _largest(paths, squares[step])}"
+        warn(f"The loss is not finite at {_batch(epoch, first + step)}. {cause}".strip())
+
+    def _note_weights(self, paths: list[str], squares: np.ndarray, epoch: int, first: int) -> None:
+        rows, columns = np.nonzero(~np.isfinite(squares))
+        if len(rows):
+            gone = _few([paths[column] for column in columns[rows == rows[0]]])
+            self._first_weights = (
+                "The first weights seen to overflow or turn NaN, just before "
+                f"{_batch(epoch, first + rows[0])}, were {gone}. Look for a rate that is too high, "
+                "or for an operation after them with no finite gradient, such as a root of 0."
+            )
 
 
 def is_finite(log: Any) -> bool:
@@ -65,8 +63,12 @@ def is_finite(log: Any) -> bool:
     return numbers is None or bool(np.isfinite(numbers).all())
 
 
+def _sums_finitely(values: np.ndarray) -> bool:
+    return math.isfinite(sum(values.ravel().tolist()))  # For one step, NumPy would be slower.
+
+
 def _first_bad_loss(losses: Any) -> int | None:
-    if isinstance(losses, np.ndarray) and math.isfinite(losses.sum()):
+    if isinstance(losses, np.ndarray) and _sums_finitely(losses):
         return None
     return next((step for step, loss in enumerate(losses) if not is_finite(loss)), None)
 
@@ -93,6 +95,11 @@ def _largest(paths: list[str], squares: np.ndarray) -> str:
         f"No weight was seen to overflow or turn NaN before it.{largest} Look for a rate that is "
         "too high, or for a log, root or division in the model or the loss."
     )
+
+
+def _batch(epoch: int, step: int) -> str:
+    """Counts as the progress lines and the batch hooks do."""
+    return f"batch {step} of epoch {epoch + 1}"
 
 
 def _few(paths: list[str]) -> str:

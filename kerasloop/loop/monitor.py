@@ -1,12 +1,13 @@
 """What is done with the readings of each block of training."""
 
 import math
+from typing import Any
 
 from kerasloop.backend.protocol import BlockLogs
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.block import BlockSlice
 from kerasloop.diagnostics.divergence import DivergenceWatch, is_finite
-from kerasloop.diagnostics.step_record import StepRecord, columns_of
+from kerasloop.diagnostics.step_record import Columns, StepRecord, columns_of
 from kerasloop.loop.progress import Progress
 from kerasloop.mixin_state import MixinState
 from kerasloop.utils.checks import listed, warn
@@ -24,14 +25,14 @@ class Monitor:
         self._callbacks = callbacks
         self._records = records
         self._watch = DivergenceWatch()
-        self._watch.has_warned = not is_chief
+        self._watch.is_over = not is_chief
         self._has_begun = False
         self._is_new_model = not mixin.traces
 
     def begin(self, last_loss: object) -> None:
         """Call just before the first step, with the loss that a resumed epoch has so far."""
         self._callbacks.history.steps = self.record.columns if self._records else {}
-        self._watch.has_warned |= not is_finite(last_loss)
+        self._watch.is_over |= not is_finite(last_loss)
         if self._is_new_model:  # Otherwise there is no compiling that dwarfs the cost.
             self._watch.check_weights(self._mixin.model)
 
@@ -45,7 +46,7 @@ class Monitor:
         self._has_begun = True
         self._watch.look(batches, made, progress.epoch, progress.epoch_step)
 
-    def _gaps(self, columns: dict) -> dict:
+    def _gaps(self, columns: Columns) -> dict[str, Any]:
         """Gives the record the keys of a frozen update, and warns of those that a step hides."""
         expected = self._mixin.meter.expected_keys()
         if not is_overridden(self._mixin.model, "train_step"):

@@ -166,4 +166,6 @@ class JaxRunner(BaseRunner):
 
 
 def _row(table: dict[str, Any], index: int) -> dict[str, Any]:
+    if all(getattr(column, "ndim", None) == 1 for column in table.values()):
+        return {key: float(column[index]) for key, column in table.items()}  # Much quicker.
     return _keras.pythonify_logs(jax.tree.map(lambda column: column[index], table))

@@ -33,6 +33,8 @@ class TracedStep:
         self._refusals: dict[BatchSpec, str | None] = {}
         self._readings = NO_READINGS  # Their values follow the logs in a row of numbers.
         self._has_run: set[Any] = set()
+        # To make a tensor takes as long as a small step, and blocks of one step repeat theirs.
+        self._control = functools.lru_cache(MAX_BLOCK_STEPS)(lambda *x: tf.constant(x, tf.int64))
 
         def traced(*leaves: Any) -> tuple[tf.Tensor, dict[str, Any]]:
             with _tf.xla_context() if for_xla else contextlib.nullcontext():
@@ -141,8 +143,10 @@ class TracedStep:
         if xla not in self._loops:
             self._loops[xla] = self._trace_loop(xla)
         stop = min(stop, start + 1) if self.other_names else stop
-        control = np.array([start, stop, halts], np.int64)
-        return self._loops[xla], [tf.constant(control), *tensors.stacked(block, padded=xla)]
+        return self._loops[xla], [
+            self._control(start, stop, int(halts)),
+            *tensors.stacked(block, xla),
+        ]
 
     def _trace_loop(self, xla: bool) -> Any:
         def loop(control: tf.Tensor, *columns: tf.Tensor) -> tuple[Any, ...]:
