@@ -16,15 +16,15 @@ import kerasloop
 def test_the_signature_starts_like_that_of_fit():
     ours = inspect.signature(kerasloop.CustomFitModel.fit_custom).parameters
     builtin = inspect.signature(keras.Model.fit).parameters
-    added = ["max_steps", "max_time", "checkpoint", "engine", "max_block_steps"]
+    added = ["max_steps", "max_time", "checkpoint", "engine", "max_block_steps", "record_steps"]
     assert list(ours) == [*builtin, *added]
     assert [name for name in builtin if ours[name].default != builtin[name].default] == ["epochs"]
     assert all(ours[name].kind is inspect.Parameter.KEYWORD_ONLY for name in added)
 
 
 def test_public_names():
-    names = "Checkpoint CustomFitModel Update Zip __version__ callbacks grad mix_in plot_history"
-    assert kerasloop.__all__ == [*names.split(), "replace_fit"]
+    names = "Checkpoint CustomFitModel Update Zip __version__ callbacks find_learning_rate grad"
+    assert kerasloop.__all__ == [*names.split(), "mix_in", "plot_history", "replace_fit"]
     assert kerasloop.callbacks.__all__ == ["ForOptimizer", "ResetStates"]
 
 

@@ -1,11 +1,12 @@
 """The inner loop, which reads a block, runs its steps and calls the batch hooks."""
 
-import concurrent.futures
 import contextlib
+import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kerasloop.backend.protocol import BlockLogs, Job, Runner
@@ -49,8 +50,9 @@ class InnerLoop:
         self._stopwatch = stopwatch
         self._reading = reading
         self._lockstep = Lockstep(feed, always=max_block_steps == 1)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "kerasloop")
+        self._thread = ThreadPoolExecutor(1, "kerasloop")
         self._has_run = False
+        self._last_read_seconds = math.inf  # Beside the device.
 
     def first_block(self) -> Block:
         """Returns the first batch without using it up."""
@@ -140,48 +142,52 @@ class InnerLoop:
 
     def _run(self, job: Job, read: Callable[[float], None] | None, seconds: float) -> BlockLogs:
         """Reads while the device or another thread makes the steps. The source stays on this."""
-        if job.steps * self.runner.step_seconds <= _WORTH_OVERLAP_SECONDS:
-            read = None
+        expected = job.steps * self.runner.step_seconds
+        read = read if expected > _WORTH_OVERLAP_SECONDS else None
         watching = self._lockstep.watching(self.runner.runs_python)
         try:
             if job.launch:
                 with watching:
                     job.launch()
-                waiting = self._read_beside(job.wait, read, seconds) if read else None
+                if read:
+                    self._read_beside_device(job, functools.partial(read, seconds), expected)
                 self._stage()
-                if waiting:
-                    waiting()
                 return job.run()
             if read is None:
                 with watching:
                     return job.run()
-            return self._read_beside(job.run, read, seconds)()
+            return self._read_beside(job.run, functools.partial(read, seconds)).result()
         except Exception as error:
             if job.explain:
                 job.explain(error)
             raise
 
-    def _read_beside(
-        self, steps: Callable[[], T], read: Callable[[float], None], seconds: float
-    ) -> Callable[[], T]:
-        """Returns a call that waits for the steps. Only what outlasts them counts as reading."""
-        started = threading.Event()
+    def _read_beside(self, steps: Callable[[], T], read: Callable[[], None]) -> Future[T]:
+        """Calls `steps` on the helper thread. Only what outlasts it counts as time for reading."""
+        started, ended = threading.Event(), []
 
-        def run() -> tuple[T, float]:
+        def run() -> T:
             started.set()
-            return steps(), time.monotonic()
+            result = steps()
+            ended.append(time.monotonic())
+            return result
 
         running = self._thread.submit(run)
         started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
-        read(seconds)
-        read_until = time.monotonic()
+        read()
+        if ended:
+            self._stopwatch.charge(self._reading, time.monotonic() - ended[0])
+        return running
 
-        def result() -> T:
-            made, ran_until = running.result()
-            self._stopwatch.charge(self._reading, max(0, read_until - ran_until))
-            return made
-
-        return result
+    def _read_beside_device(self, job: Job, read: Callable[[], None], expected: float) -> None:
+        """Only a thread can tell when the device is done, and a quick source is not worth one."""
+        started = time.monotonic()
+        if self._last_read_seconds > expected / 2:
+            self._read_beside(job.wait, read)
+        else:
+            read()
+            self._stopwatch.charge(self._reading, max(0, time.monotonic() - started - expected))
+        self._last_read_seconds = time.monotonic() - started
 
     def _stage(self) -> None:
         with contextlib.suppress(Exception):  # A bad block raises again when its turn comes.

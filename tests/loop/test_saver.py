@@ -42,7 +42,8 @@ def with_rates(folder, jump, *callbacks, engine="eager"):
 @pytest.mark.parametrize("guard", [[], [builtin.TerminateOnNaN()]])
 def test_a_diverged_run_is_not_saved_and_goes_on_once_it_is_mended(tmp_path, guard):
     *_, warned = with_rates(tmp_path, 1e30, *guard)
-    assert ["has diverged" in text for text in warned] == [True]
+    assert ["has diverged" in text for text in warned] == [False, True]
+    assert warned[0].startswith("The loss is not finite")
     assert [path.name[-1] for path in saves(tmp_path)] == ["1", "2"]
     assert with_rates(tmp_path, 0.01, *guard) == with_rates(tmp_path / "unbroken", 0.01)
 

@@ -1,5 +1,6 @@
 """Gradients and their application, inside the scope of a step."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from kerasloop.backend.jax.analysis import used_inputs
 from kerasloop.backend.jax.state import JaxScope, assign, flat
 from kerasloop.backend.protocol import Objectives
 from kerasloop.utils.scopes import GradientScope
+
+# On a CPU, XLA hands the sum of a whole array to its threads, which costs a small step a sixth of
+# its speed. It adds up a part of an array at once.
+_PACKED_SIZES = range(2**12, 2**16)
 
 
 class _GradientScope(GradientScope, JaxScope):
@@ -93,7 +98,11 @@ def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
 
 
 def squared_norms(tensors: list[Any]) -> list[Any]:
-    return [jnp.sum(jnp.square(tensor.astype(jnp.float32))) for tensor in tensors]
+    flat = [tensor.astype(jnp.float32).ravel() for tensor in tensors]
+    ends = list(itertools.accumulate(vector.size for vector in flat))
+    if ends and ends[-1] in _PACKED_SIZES:
+        flat = jnp.split(jax.lax.optimization_barrier(jnp.concatenate(flat)), ends[:-1])
+    return [jnp.vdot(vector, vector) for vector in flat]
 
 
 def current_trace() -> Any:

@@ -71,7 +71,7 @@ class JaxRunner(BaseRunner):
         started = time.perf_counter()
 
         def run() -> BlockLogs:
-            count, (table, values) = jax.device_get(results.pop())
+            count, (table, values) = jax.tree.map(np.asarray, results.pop())
             count, (weights, keys, _) = int(count), traced.step.readings
             self.step_seconds = (time.perf_counter() - started) / count
             losses = None if table.get("loss") is None else table["loss"][:count]
@@ -85,7 +85,7 @@ class JaxRunner(BaseRunner):
             stop - start,
             traced.log_names,
             launch=lambda: results.append(call()),
-            wait=lambda: jax.block_until_ready(results),
+            wait=lambda: jax.block_until_ready(results[:]),
             compiles=is_new,
         )
 
