@@ -119,6 +119,7 @@ CASES = [
     zipped,
     eager,
 ]
+RECORDED = [uneven, clipped, accumulating, custom_losses, masked, summed]
 
 
 def train(case, scope=contextlib.nullcontext, inside=False):
@@ -126,8 +127,10 @@ def train(case, scope=contextlib.nullcontext, inside=False):
     with scope():
         model, arguments = case()
     with scope() if inside else contextlib.nullcontext():
-        history = model.fit_custom(**{"epochs": 2, "verbose": 0, "engine": "graph", **arguments})
+        options = {"epochs": 2, "verbose": 0, "engine": "graph", "record_steps": case in RECORDED}
+        history = model.fit_custom(**options | arguments)
     logs = history.history | (model.evaluate_custom(SETS, verbose=0) if case is uneven else {})
+    logs |= {f"steps {key}": np.nan_to_num(v, nan=-1).tolist() for key, v in history.steps.items()}
     return {"weights": [w.tolist() for w in model.get_weights()], "history": logs}
 
 

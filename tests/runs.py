@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 import recipes
-from helpers import BACKEND, EAGER, Tape, batches_of, regression, values
+from helpers import BACKEND, EAGER, Tape, batches_of, constant_model, regression, targets, values
 from keras import layers
 
 import kerasloop
@@ -254,6 +254,27 @@ def run(name, engine, folder, extra=()):
         verbose=0,
     )
     return outcome(model, history) | {"engine": history.engine}
+
+
+def recorded(folder, steps, *callbacks, every_steps=None, keep=1):
+    """Returns the step record of a model that outputs 0, and the same as worked out on paper."""
+    history = constant_model().fit_custom(
+        *targets(*range(1000)),
+        batch_size=1,
+        shuffle=False,
+        steps_per_epoch=10**6,
+        max_steps=steps,
+        callbacks=callbacks,
+        checkpoint=kerasloop.Checkpoint(folder, every_steps, keep=keep),
+        record_steps=True,
+        verbose=0,
+    )
+    target = np.arange(steps) % 1000.0
+    return history.steps, {
+        "loss": target**2,
+        "learning_rate": 0 * target,
+        "gradient_norm": 2 * target,
+    }
 
 
 def endless_grain():

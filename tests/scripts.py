@@ -78,6 +78,8 @@ class Script:
     shrinks: bool = False  # After each update, if there is a dict of them.
     evaluates: bool = False  # After the training.
     zipped: bool = False  # With an update of its own, which `fit` could not feed.
+    record_steps: bool | str = False
+    sweeps: bool = False  # With `find_learning_rate`, between two calls.
 
 
 def drawn(make, number):
@@ -126,6 +128,8 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         replaces_fit=bool(rarely(True)),
         shrinks=one_of(True, False),
         evaluates=one_of(True, False),
+        record_steps=one_of(False, True, "layers"),
+        sweeps=one_of(True, False),
     )
     return within_limits(script)
 

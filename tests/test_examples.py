@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import quickstart
 import semi_supervised
+import troubleshooting
 import wgan_gp
 import word2vec
 from helpers import AUTO_ENGINE, only_on
@@ -40,6 +41,14 @@ def test_quickstart_with_one_optimizer_under_mixed_float16(tmp_path):
     assert accuracy >= 0.95
     optimizer = keras.models.load_model(tmp_path / "best.keras").optimizer
     assert float(optimizer.dynamic_scale) != optimizer.initial_scale
+
+
+def test_the_troubleshooting_run_learns_then_dies_and_then_diverges(tmp_path):
+    with pytest.warns(UserWarning, match="The loss is not finite"):
+        steps = troubleshooting.main(5000, tmp_path).steps
+    pyplot.close("all")
+    assert (np.nanmin(steps["loss"]) < 0.2, steps["gradient_norm/first"][3800]) == (True, 0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["steps.png", "sweep.png"]
 
 
 def test_the_lstm_learns_what_only_its_carried_states_can_tell():

@@ -21,6 +21,7 @@ from scripts import (
     arguments_of,
     build,
     compile_as,
+    data_of,
     drawn,
     held_out,
     loader,
@@ -133,6 +134,13 @@ class Run:
         self.adapt()
         self.model.test_function = None
 
+    def sweep(self):
+        data = data_of(self.script)
+        name = {"dict": "default"}.get(self.script.optimizer)
+        if self.script.optimizer != "MultiOptimizer":
+            options = {"batch_size": 4, "optimizer": name, "steps": 10, "stop": 0.1, "verbose": 0}
+            kerasloop.find_learning_rate(self.model, data["x"], data.get("y"), **options)
+
     def other_batch_size(self):
         self.batch_size = 3
 
@@ -198,6 +206,8 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
     try:
         for change in ["nothing", between_calls][: 1 + bool(between_calls)]:
             getattr(run, change)()
+            if script.sweeps and found["histories"] and run.method != "fit" and not script.bad:
+                run.sweep()
             train = model.fit if run.method == "fit" else loop_of(script, model, **loop)
             history = train(
                 **arguments_of(script, run.batch_size),
@@ -276,7 +286,8 @@ def without_batches_that_never_came(calls):
 def compare_with_fit(script, recorder, in_a_hook, between_calls):
     plan = recorder, in_a_hook, between_calls
     run = Run(script, "fit_custom", {})
-    actual = outcome(run, *plan, engine=script.engine, max_block_steps=script.block)
+    loop = {"max_block_steps": script.block, "record_steps": script.record_steps}
+    actual = outcome(run, *plan, engine=script.engine, **loop)
     engine = run.model.history.engine
     is_bad_index = script.bad in ("token", "label")
     if is_bad_index and (BACKEND, engine) == ("tensorflow", "xla"):
@@ -395,10 +406,12 @@ def compare_with_unbroken(script, stop, clock):
                 callbacks=[spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence"),
                 engine=script.engine,
                 max_block_steps=script.block,
+                record_steps=script.record_steps,
                 verbose=2,
             )
         state = values(model.variables + model.optimizer.variables)
-        return [state, history, history.engine, history.rows], output.getvalue(), " ".join(warned)
+        found = [state, history, history.engine, history.rows, list(history.steps.values())]
+        return found, output.getvalue(), " ".join(warned)
 
     unbroken, *_ = train()
     with tempfile.TemporaryDirectory() as folder:
@@ -419,4 +432,6 @@ def compare_with_unbroken(script, stop, clock):
         assert ("again, without training" in output, resumed[1].epoch) == (False, unbroken[1].epoch)
         done = stop.step // script.batches
         resumed, unbroken = (run[1].history["loss"][:done] for run in (resumed, unbroken))
+    else:  # A norm is NaN where a scaled loss overflows.
+        assert_close(resumed.pop(), unbroken.pop(), tolerance=0, equal_nan=True)
     assert_close(resumed, unbroken, tolerance=0, equal_nan=script.bad == "nan")

@@ -40,15 +40,16 @@ class RateSweep:
             return None
         smooth, width = _running_median(losses)
         lowest = int(smooth.argmin())
-        level = np.median(losses[: max(width, min(lowest // 2, 3 * width))])
+        first = losses[: max(width, min(lowest // 2, 3 * width))]
+        fall = (level := np.median(first)) - smooth[lowest]
         # Differences show the noise between batches, without the trend.
-        noise = np.abs(np.diff(losses[: max(lowest + 1, width)]))
-        error = 1.3 * np.median(noise) / np.sqrt(width)
-        fall = level - smooth[lowest]
+        noise = np.quantile(np.abs(np.diff(losses[: max(lowest + 1, 3 * width)])), 0.7) / 1.5
+        error = 1.25 * noise * np.sqrt(1 / width + 1 / len(first))  # Of two medians' difference.
         if fall <= max(_LEAST_FALL * abs(level), _LEAST_ERRORS * error):
             return None
-        still_high = np.flatnonzero(smooth[:lowest] > level - fall / 2)
-        return float(self.rates[still_high.max(initial=0)])
+        # The step that best divides the high losses from the low ones, whatever spikes there are.
+        sides = np.sign(smooth[: lowest + 1] - (level - fall / 2))
+        return float(self.rates[np.cumsum(sides).argmax()])
 
     def plot(self) -> "Figure":
         """Draws the loss against the rate, and returns the Matplotlib figure."""

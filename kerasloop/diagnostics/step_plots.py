@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_GROWTH = 1000  # Over the run's first values. Whatever is larger has diverged.
+_MOST_GROWTH = 1000  # Of a loss over its first values. A step with more is wild.
 
 
 def plot_steps(steps: Columns, metrics: str | Sequence[str] | None) -> "Figure":
@@ -23,6 +23,9 @@ def plot_steps(steps: Columns, metrics: str | Sequence[str] | None) -> "Figure":
     panels, diverged = _panels(steps), _diverged_from(steps)
     figure, chosen = new_panels(list(panels), metrics, "step")
     x = np.arange(1, len(next(iter(steps.values()))) + 1)
+    is_wild = np.zeros(len(x), bool)
+    for loss in panels.get("loss", {}).values():
+        is_wild |= np.abs(loss) / _MOST_GROWTH > _first_size(loss)
     for name, axes in chosen:
         lines, count = [], len(panels[name])
         for place, (label, values) in enumerate(panels[name].items()):
@@ -30,9 +33,12 @@ def plot_steps(steps: Columns, metrics: str | Sequence[str] | None) -> "Figure":
             lines.append(draw_series(axes, x, values, color, band=count <= 2, label=label))
         handles = lines[:: -(-count // MOST_SHOWN)] if count > 1 or name == LAYERS else []
         if diverged is not None:
-            tail = diverged + 0.5, len(x) + 0.5
-            handles.append(axes.axvspan(*tail, color="C3", alpha=0.12, label="loss not finite"))
-        _scale(axes, list(panels[name].values()), caps=name != RATE)
+            tail = axes.axvspan(
+                diverged + 0.5, len(x) + 0.5, color="C3", alpha=0.12, label="not finite"
+            )
+            handles += [tail] * (name == "loss")
+        left_out = is_wild & (name != RATE)
+        _scale(axes, np.concatenate([_in_sight(line, left_out) for line in panels[name].values()]))
         if handles:
             add_legend(axes, handles)
         if name == LAYERS:
@@ -65,16 +71,21 @@ def _diverged_from(steps: Columns) -> int | None:
     return min(found, default=None)
 
 
-def _scale(axes: "Axes", lines: list[np.ndarray], caps: bool) -> None:
-    """Fits the axis to the values that have not diverged."""
-    kept = []
-    for line in lines:
-        values = line[np.isfinite(line)].astype(float)
-        sizes = np.abs(values[values != 0])
-        # A run may diverge within its first steps, so the typical size is that of very few.
-        first = np.median(sizes[: min(3 + len(sizes) // 100, 100)]) if len(sizes) else 0
-        kept.append(values[np.abs(values) <= _MOST_GROWTH * first] if caps else values)
-    values = np.concatenate(kept)
+def _first_size(values: np.ndarray) -> float:
+    """A run may diverge within its first steps, so this looks at very few."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.median(sizes[: min(3 + len(sizes) // 100, 100)])) if len(sizes) else np.inf
+
+
+def _in_sight(line: np.ndarray, is_wild: np.ndarray) -> np.ndarray:
+    """Returns the values that the axis must show: none of wild steps, nor of their last rise."""
+    values = line[np.isfinite(line) & ~is_wild].astype(float)
+    if not (is_wild.any() and len(values)):
+        return values
+    return values[np.abs(values) <= 4 * max(_first_size(line), np.quantile(np.abs(values), 0.9))]
+
+
+def _scale(axes: "Axes", values: np.ndarray) -> None:
     if not len(values) or (low := values.min()) == (high := values.max()):
         return
     least = values[values > 0].min(initial=np.inf)

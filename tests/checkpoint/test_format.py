@@ -236,6 +236,18 @@ def test_format_3_resumes_a_zip(tmp_path):
 
 
 @only_on("tensorflow")
+@needs_keras("3.15")
+def test_format_4_resumes_a_step_record(tmp_path):
+    """Made by `runs.recorded(folder, 8200)`. Never make it again."""
+    shutil.copytree(FIXTURES / "format-4", tmp_path, dirs_exist_ok=True)
+    calls = Calls()
+    with user_warnings() as warned:
+        steps, expected = runs.recorded(tmp_path, 8200, calls)
+    assert (calls.of("train_batch_end"), warned) == ([], [])
+    assert_close(steps, expected)
+
+
+@only_on("tensorflow")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", runs.STORED_SOURCES)
 def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):

@@ -89,7 +89,7 @@ def test_with_sound_weights_and_data_the_loss_itself_is_suspected():
     y[1] = -1000
     warning = warning_of(model, X, y, max_steps=1, **EAGER)
     assert "No weight was seen to overflow or turn NaN before it." in warning
-    assert "body/bias', with a norm of 5. Look for a rate that is too high, or for a log" in warning
+    assert "body/bias', of norm 5. Look for a rate that is too high, or for a log" in warning
 
 
 def test_one_bad_loss_inside_a_block_is_seen_in_a_later_epoch():

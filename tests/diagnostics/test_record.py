@@ -7,6 +7,7 @@ import keras
 import native
 import numpy as np
 import pytest
+import runs
 from adversarial import small, wgan
 from helpers import (
     AUTO_ENGINE,
@@ -19,7 +20,6 @@ from helpers import (
     Tape,
     assert_close,
     batches_of,
-    constant_model,
     counting,
     needs_keras,
     only_on,
@@ -27,7 +27,6 @@ from helpers import (
     regression,
     saves,
     scalars,
-    targets,
     two_layers,
     user_warnings,
     values,
@@ -333,35 +332,20 @@ def test_calls_that_do_not_record_leave_nan_and_lose_nothing(tmp_path):
     assert_close(steps, expected, 0, equal_nan=True)
 
 
-def long_run(folder, steps):
-    """Its loss is the square of each target, and the norm twice the target."""
-    options = {"checkpoint": kerasloop.Checkpoint(folder, 5000, keep=9), "record_steps": True}
-    history = constant_model().fit_custom(
-        *targets(*range(1000)),
-        1,
-        shuffle=False,
-        steps_per_epoch=10**6,
-        max_steps=steps,
-        verbose=0,
-        **options,
-    )
-    return history.steps, np.arange(steps) % 1000.0
-
-
 @only_on("tensorflow", "jax")  # Elsewhere so many steps take a while.
 def test_a_save_writes_only_the_new_steps_and_survives_the_loss_of_old_ones(tmp_path):
-    steps, target = long_run(tmp_path, 3 * CHUNK_STEPS + 5)
-    assert_close([steps["loss"], steps["gradient_norm"]], [target**2, 2 * target])
+    length = 3 * CHUNK_STEPS + 5
+    assert_close(*runs.recorded(tmp_path, length, every_steps=5000, keep=9))
     sizes = [(folder / "state.bin").stat().st_size for folder in saves(tmp_path)]
     assert max(sizes) < min(sizes) + 3 * 4 * CHUNK_STEPS
-    first, second, third = sorted(tmp_path.glob("kerasloop-steps-*"))
-    written, _ = third.stat().st_mtime_ns, first.unlink()
+    first, second, _ = sorted(tmp_path.glob("kerasloop-steps-*"))
+    assert first.stat().st_mtime_ns <= (saves(tmp_path)[1] / "manifest.json").stat().st_mtime_ns
+    first.unlink()
     second.write_bytes(second.read_bytes()[::-1])
     with pytest.warns(UserWarning, match=f"NaN for {2 * CHUNK_STEPS} earlier steps"):
-        steps, target = long_run(tmp_path, 3 * CHUNK_STEPS + 5)
-    target[: 2 * CHUNK_STEPS] = np.nan
-    assert_close(steps["loss"], target**2, equal_nan=True)
-    assert third.stat().st_mtime_ns == written
+        steps, expected = runs.recorded(tmp_path, length)
+    expected["loss"][: 2 * CHUNK_STEPS] = np.nan
+    assert_close(steps["loss"], expected["loss"], equal_nan=True)
 
 
 @pytest.mark.parametrize("every", ["epoch", 3])

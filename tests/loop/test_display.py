@@ -36,6 +36,14 @@ def test_a_pipe_gets_one_plain_line_an_epoch(capsys, verbose):
     assert captured.err == ""
 
 
+@pytest.mark.parametrize("verbose", ["auto", 0, 2])
+def test_a_pipe_gets_a_line_a_minute_of_a_long_epoch(capsys, clock, verbose):
+    slow = [after_step(lambda _: clock.sleep(25))]
+    constant_model().fit_custom(*targets(2, rows=7), 1, 2, verbose, slow, engine="eager")
+    told = re.findall("Epoch (.)/2 - step (.)/7 - loss: 4.0000\n", capsys.readouterr().out)
+    assert told == [(epoch, step) for epoch in "12" for step in "36"] * (verbose == "auto")
+
+
 def on_terminal(action, columns):
     """Returns all that was written, and the lines that are left on the screen."""
     controller, device = pty.openpty()

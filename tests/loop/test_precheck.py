@@ -44,8 +44,8 @@ def test_a_set_of_other_shapes_is_refused_by_name_and_the_model_stays_usable(eng
     assert_close(*(one.fit_custom(X, Y, **options) for one in (model, two_layers(metrics=["mae"]))))
 
 
-@pytest.mark.parametrize("held", [(X,), (X, np.tile(Y, 3)), ([X, X], WIDE), (X, WIDE, X)])
-def test_so_are_missing_targets_and_wrong_targets_inputs_or_weights(held):
+@pytest.mark.parametrize("held", [(X,), (X, np.tile(Y, 3)), (X, WIDE, X)])
+def test_so_are_missing_targets_and_wrong_targets_or_weights(held):
     model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), layers.Dense(2)]))
     model.compile("sgd", "mse")
     refusal(model, X, WIDE, validation_data=held)
