@@ -170,6 +170,7 @@ def acting(run, action, hook):
     def act(*_, **__):
         calls.append(hook)
         if len(calls) == (4 if "batch" in hook else 1):
+            assert callback.model  # On JAX, asking for it makes `fit` take up what then changes.
             getattr(run, action)()
 
     def go_on(*_):

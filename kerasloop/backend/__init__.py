@@ -1,7 +1,5 @@
 """The seam between the loop and the library that computes. Each backend is a folder here."""
 
-import functools
-
 import keras
 
 from kerasloop.backend.protocol import Backend
@@ -12,12 +10,17 @@ ENGINES = {
     "jax": ("xla", "eager"),
     "torch": ("compile", "eager"),
 }
+_imported: list[Backend] = []  # Not `functools.cache`, of which `torch.compile` warns.
 
 
-@functools.cache
 def backend() -> Backend:
     """Returns the backend that Keras uses. It is imported only now."""
-    name = keras.config.backend()
+    if not _imported:
+        _imported.append(_import(keras.config.backend()))
+    return _imported[0]
+
+
+def _import(name: str) -> Backend:
     if name == "tensorflow":
         from kerasloop.backend import tensorflow
 

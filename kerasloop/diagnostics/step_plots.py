@@ -74,7 +74,7 @@ def _diverged_from(steps: Columns) -> int | None:
 def _first_size(values: np.ndarray) -> float:
     """A run may diverge within its first steps, so this looks at very few."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return float(np.median(sizes[: min(3 + len(sizes) // 100, 100)])) if len(sizes) else np.inf
+    return float(np.median(sizes[:5])) if len(sizes) else np.inf
 
 
 def _in_sight(line: np.ndarray, is_wild: np.ndarray) -> np.ndarray:

@@ -44,6 +44,8 @@ class Meter:
     def around(self, step: Callable[[], Any], mode: bool | str) -> tuple[Any, Measures]:
         """Returns the step's result, and the mean of each measure that it showed."""
         self._trace, self._seen, self._hidden = backend().current_trace(), {}, set()
+        if mode == LAYERS and not self._layers:  # Inside the step, `torch.compile` would notice.
+            self._find_layers()
         with patched(self, mode=mode, _listens=True), self._listening():
             result = step()
         seen, self._seen = self._seen, {}
@@ -184,9 +186,12 @@ class Meter:
     def _layer_of(self, variable: Any) -> str:
         if id(variable) not in self._layers:
             self._layers[id(variable)] = ""  # Unless the model holds it.
-            for layer, weights in weights_by_layer(self._model).items():
-                self._layers |= dict.fromkeys(map(id, weights), layer)
+            self._find_layers()
         return self._layers[id(variable)]
+
+    def _find_layers(self) -> None:
+        for layer, weights in weights_by_layer(self._model).items():
+            self._layers |= dict.fromkeys(map(id, weights), layer)
 
 
 def _is_overwritten(variable: Any) -> bool:

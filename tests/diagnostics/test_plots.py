@@ -103,7 +103,7 @@ def test_a_long_run_with_a_diverged_tail_keeps_its_healthy_part_in_sight(offset,
     history.steps["gradient_norm/alive"] = np.abs(good) * 10.0 ** -(step / 30_000)
     losses, layers = kerasloop.plot_history(history, by="step").axes
     bottom, top = losses.get_ylim()
-    assert -8 < bottom < good[:healthy].min() < good[:healthy].max() < top < 8
+    assert -12 < bottom < good[:healthy].min() < good[:healthy].max() < top < 12
     assert len(losses.lines[0].get_xdata()) <= 400
     assert losses.patches[0].get_x() == 90_000.5
     assert (layers.get_yscale(), layers.get_ylim()[0] < 0) == ("symlog", True)

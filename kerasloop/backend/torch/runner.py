@@ -66,10 +66,10 @@ class TorchRunner(BaseRunner):
             if self.watches_effects and not self._watch:  # The watch would be compiled in.
                 self.dry_run(block, start)
             step = cache["step"] = cache.get("step") or torch.compile(step)
-        # `torch.compile` compiles at the first call with each shape.
-        is_new = self.engine == "compile" and block.spec not in cache
+        # `torch.compile` compiles at the first call with a shape, and often again at the second.
+        is_new = self.engine == "compile" and cache.get(block.spec, 0) < 2
         if is_new:
-            cache[block.spec] = True
+            cache[block.spec] = cache.get(block.spec, 0) + 1
         made: list[dict[str, Any]] = []
         seen: list[Readings] = []
         probe = self.probe or no_probe

@@ -201,7 +201,10 @@ def test_torch_compile_trains_as_the_eager_engine_does_and_resumes(tmp_path, mak
         model = make()
         data = (X, Y) if make is two_layers else (X,)
         options = {"epochs": epochs, "checkpoint": folder, "engine": engine, "verbose": 0}
-        return model, model.fit_custom(*data, batch_size=10, **options)
+        history = model.fit_custom(
+            *data, batch_size=10, record_steps=make is not shared_gan, **options
+        )
+        return model, history, {key: np.nan_to_num(v, nan=-1) for key, v in history.steps.items()}
 
     train("compile", 1, tmp_path)
     resumed = train("auto", 2, tmp_path)
