@@ -18,13 +18,13 @@ from kerasloop.checkpoint.step_variables import StepVariables
 from kerasloop.diagnostics.rate_sweep import LEAST_STEPS, RateSweep
 from kerasloop.diagnostics.tracebacks import filter_traceback
 from kerasloop.loop.assembly import assembling
-from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
-from kerasloop.loop.leftovers import take_leftovers
+from kerasloop.loop.leftovers import keep_leftovers, take_leftovers
 from kerasloop.loop.sources import open_sources
 from kerasloop.mixin_state import MixinState, state_of
 from kerasloop.model import default_arguments
 from kerasloop.updates import optimizers
+from kerasloop.updates.building import mark_built_if_without_call
 from kerasloop.updates.group import OptimizerGroup, has_group
 from kerasloop.updates.ownership import DEFAULT
 from kerasloop.updates.variables import preserved
@@ -78,14 +78,23 @@ def find_learning_rate(
     rates, name = _rates(start, stop, steps), _swept_name(model, optimizer)
     given = {"x": x, "y": y, "batch_size": batch_size, "verbose": verbose, "max_steps": steps}
     arguments, mixin = Arguments(**default_arguments() | given), state_of(model)
+    losses = []
     with mixin.trying(), assembling(mixin, "auto", has_checkpoint=False) as assembly:
         display = assembly.display(verbose, assembly.callbacks(None))
         source, _ = open_sources(model, arguments, [])
         check_names()
         inner = assembly.inner_loop("train_step", source, max_block_steps=1)
         take_leftovers(mixin, inner.feed, None)
+        assembly.cleanup.callback(keep_leftovers, mixin, inner.feed)
         with _sweeping(model, name) as rate, _undoing(mixin, inner):
-            losses = _losses(model, name, rate, rates, inner, display)
+            display.begin("Sweeping", len(rates))
+            for value, loss in zip(rates, _losses(model, name, rate, rates, inner), strict=True):
+                losses.append(loss)
+                display.update(1, {"loss": loss, "learning_rate": value})
+                assembly.between_blocks(display)
+                if not math.isfinite(loss):
+                    break
+        assembly.cluster.barrier()
     sweep = RateSweep(rates[: len(losses)], np.array(losses))
     if sweep.suggestion is not None:
         display.say(f"Suggested learning rate: {sweep.suggestion:.2g}")
@@ -155,6 +164,12 @@ def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
     """First makes every variable that the steps will change, so that each has a value to keep."""
     model, runner, block = mixin.model, inner.runner, inner.first_block()
     runner.build(block)
+    mark_built_if_without_call(model)
+    if runner.runs_python and not model.built:
+        raise ValueError(
+            "Only a step could build this model, and would change its first weights. Build it "
+            "before `find_learning_rate`, as by calling it on a batch."
+        )
     runner.watches_effects = True
     held = optimizers.all_optimizers(model) if runner.runs_python else []
     held = [one for one in held if not isinstance(one, OptimizerGroup)]  # It only hands on.
@@ -170,20 +185,14 @@ def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
 
 
 def _losses(
-    model: keras.Model,
-    name: str,
-    rate: keras.Variable,
-    rates: np.ndarray,
-    inner: InnerLoop,
-    display: Display,
-) -> list[float]:
-    """Returns the loss of the batch on which each rate is used, just before the update."""
+    model: keras.Model, name: str, rate: keras.Variable, rates: np.ndarray, inner: InnerLoop
+) -> Iterator[float]:
+    """Yields the loss of the batch on which each rate is used, just before the update."""
     every = model.optimizer.updates[name].every if has_group(model) else 1
     swept, hooks = _by_name(model)[name], BatchHooks([], "train", model)
     key = f"{name}_loss" if has_group(model) else "loss"
-    applied, losses = _keras.applications(swept), []
+    applied = _keras.applications(swept)
     inner.feed.begin_epoch(len(rates) * every, wraps=True)
-    display.begin("Sweeping", len(rates))
     for index, value in enumerate(rates):
         rate.assign(value)
         model.reset_metrics()  # Which makes each log that of these steps alone.
@@ -194,13 +203,9 @@ def _losses(
             )
         if (loss := inner.logs.get(key, inner.logs.get("loss"))) is None:
             raise ValueError(f"The sweep needs the log 'loss'. Received {listed(inner.logs)}.")
-        losses.append(float(np.mean(loss)))
-        display.update(1, {"loss": losses[-1], "learning_rate": value})
-        if not math.isfinite(losses[-1]):
-            return losses
+        yield float(np.mean(loss))
     if _keras.applications(swept) == applied:
         raise ValueError(
             f"The step never applied the optimizer {name!r}, so its rate has no effect. Pass the "
             "optimizers that the step uses to `compile`, and leave a layer of theirs trainable."
         )
-    return losses

@@ -1,9 +1,11 @@
 """`find_learning_rate`."""
 
 import random
+import signal
 
 import digits
 import keras
+import native
 import numpy as np
 import pytest
 from adversarial import wgan
@@ -13,6 +15,7 @@ from helpers import (
     assert_close,
     constant_model,
     counting,
+    only_on,
     regression,
     seed_everything,
     targets,
@@ -90,6 +93,33 @@ def test_training_goes_on_as_if_there_had_been_no_sweep(is_trained):
     assert_close(train(sweeps=True), train(sweeps=False), tolerance=0)
 
 
+def test_ctrl_c_ends_a_sweep_at_once_and_undoes_it():
+    model, steps = two_layers(), []
+
+    def loss(y, y_pred):
+        steps.append(1)
+        if len(steps) == 5:
+            signal.raise_signal(signal.SIGINT)
+        return (y - y_pred) ** 2
+
+    model.compile("sgd", loss, run_eagerly=True)
+    with pytest.raises(KeyboardInterrupt):
+        find_learning_rate(model, X, Y, start=0.01, stop=0.1)
+    assert len(steps) < 8
+    assert_close(model, two_layers(), tolerance=0)
+
+
+@only_on("tensorflow")
+def test_a_model_that_only_an_eager_step_could_build_is_refused():
+    class Lazy(native.CustomStep, keras.Sequential):
+        pass
+
+    model = Lazy([layers.BatchNormalization(), layers.Dense(1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    with pytest.raises(ValueError, match="Build it before `find_learning_rate`"):
+        find_learning_rate(model, X, Y)
+
+
 def test_a_model_without_the_mixin_stays_without():
     model = two_layers(mixed=False)
     assert find_learning_rate(model, X, Y, **QUICK).suggestion
@@ -124,6 +154,7 @@ def test_noise_is_no_fall_and_a_fall_in_noise_is_found(steps):
     noises = [*rng.normal(size=(100, steps)), *rng.exponential(size=(100, steps))]
     assert [noise for noise in noises if RateSweep(rates, 2 + noise / 4).suggestion] == []
     found = [RateSweep(rates, fall - 5 + noise / 20).suggestion for noise in noises]
+    assert RateSweep(rates, 1 - np.arange(steps) / steps / 200).suggestion is None
     assert 2e-3 < min(found) <= max(found) < 3e-2
 
 

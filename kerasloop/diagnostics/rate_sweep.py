@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 LEAST_STEPS = 10
 _WINDOW_SHARE = 0.07  # Of the sweep, for the running median.
 _LEAST_FALL = 0.01  # Of the first losses.
-_LEAST_ERRORS = 5  # A fall is real if it is so many standard errors deep.
+# In standard errors. A few in a thousand sweeps of pure noise pass one of these.
+_LEAST_DEPTH, _LEAST_LOG_DEPTH = 5, 6
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,12 +42,19 @@ class RateSweep:
             return None
         smooth, width = _running_median(losses)
         lowest = int(smooth.argmin())
-        first = losses[: max(width, min(lowest // 2, 3 * width))]
-        fall = (level := np.median(first)) - smooth[lowest]
-        # Differences show the noise between batches, without the trend.
-        noise = np.quantile(np.abs(np.diff(losses[: max(lowest + 1, 3 * width)])), 0.7) / 1.5
-        error = 1.25 * noise * np.sqrt(1 / width + 1 / len(first))  # Of two medians' difference.
-        if fall <= max(_LEAST_FALL * abs(level), _LEAST_ERRORS * error):
+        count = max(width, min(lowest // 2, 3 * width))  # Of the first losses.
+        fall = (level := np.median(losses[:count])) - smooth[lowest]
+
+        def depth(scale: Callable[[Any], Any]) -> float:
+            """Returns the fall in standard errors. Differences show the noise without the trend."""
+            changes = np.abs(np.diff(scale(losses[: max(lowest + 1, 3 * width)])))
+            error = 0.83 * np.quantile(changes, 0.7) * np.sqrt(1 / width + 1 / count)
+            return (scale(level) - scale(smooth[lowest])) / error if error else np.inf
+
+        # A noisy loss that falls to nearly 0 shows it better in its logarithm.
+        is_deep = depth(np.asarray) > _LEAST_DEPTH
+        is_deep |= losses.min() > 0 and depth(np.log) > _LEAST_LOG_DEPTH
+        if not is_deep or fall <= _LEAST_FALL * abs(level):
             return None
         # The step that best divides the high losses from the low ones, whatever spikes there are.
         sides = np.sign(smooth[: lowest + 1] - (level - fall / 2))

@@ -1,4 +1,4 @@
-"""The parts that a call of `fit_custom` and one of `evaluate_custom` both need."""
+"""The parts that every call needs, whether it trains, evaluates or sweeps."""
 
 import contextlib
 import dataclasses
@@ -79,6 +79,14 @@ class Assembly:
         inner = InnerLoop(feed, runner, max_block_steps, self.stopwatch, reading)
         self.cleanup.callback(inner.close)
         return inner
+
+    def between_blocks(self, display: Display, stop: bool = False) -> bool:
+        """Lets a signal through, in a call that saves nothing. Returns whether any worker stops."""
+        stop, signal = self.cluster.all_max(stop, self.signals.pending)
+        if signal:
+            display.end()
+            self.signals.deliver_to_all(signal, self.cluster)
+        return stop
 
     @functools.cached_property
     def _preprocessor(self) -> Preprocessor | None:

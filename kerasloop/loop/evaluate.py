@@ -38,14 +38,10 @@ def evaluate(mixin: MixinState, arguments: EvaluationArguments) -> Logs:
 def _evaluate_set(
     assembly: Assembly, evaluator: Evaluator, one: ValidationSet, inner: InnerLoop, verbose: Any
 ) -> Logs:
-    mixin, signals, started = assembly.mixin, assembly.signals, time.monotonic()
+    mixin, started = assembly.mixin, time.monotonic()
 
     def must_stop() -> bool:
-        stop, signal = assembly.cluster.all_max(mixin.model.stop_evaluating, signals.pending)
-        if signal:
-            evaluator.display.end()
-            signals.deliver_to_all(signal, assembly.cluster)
-        return stop
+        return assembly.between_blocks(evaluator.display, mixin.model.stop_evaluating)
 
     params = {
         "verbose": verbose,
