@@ -135,7 +135,8 @@ def _swept_name(model: keras.Model, asked: Any) -> str:
 def _sweeping(model: keras.Model, name: str) -> Iterator[keras.Variable]:
     """Yields a variable that sets one optimizer's rate, even in the place of a schedule."""
     others = _by_name(model)
-    swept = others.pop(name)
+    if optimizers.has_members(swept := others.pop(name)):
+        raise ValueError(f"The optimizer {name!r} holds several, and has no one rate to sweep.")
     if not isinstance(rate := attribute(swept, _keras.RATE), keras.Variable):
         with backend().outside_step(model):
             rate = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False)
@@ -189,9 +190,9 @@ def _losses(
 ) -> Iterator[float]:
     """Yields the loss of the batch on which each rate is used, just before the update."""
     every = model.optimizer.updates[name].every if has_group(model) else 1
-    swept, hooks = _by_name(model)[name], BatchHooks([], "train", model)
+    hooks = BatchHooks([], "train", model)
     key = f"{name}_loss" if has_group(model) else "loss"
-    applied = _keras.applications(swept)
+    before = _signs_of_use(model, name)
     inner.feed.begin_epoch(len(rates) * every, wraps=True)
     for index, value in enumerate(rates):
         rate.assign(value)
@@ -204,8 +205,15 @@ def _losses(
         if (loss := inner.logs.get(key, inner.logs.get("loss"))) is None:
             raise ValueError(f"The sweep needs the log 'loss'. Received {listed(inner.logs)}.")
         yield float(np.mean(loss))
-    if _keras.applications(swept) == applied:
+    if _signs_of_use(model, name) == before:
         raise ValueError(
             f"The step never applied the optimizer {name!r}, so its rate has no effect. Pass the "
             "optimizers that the step uses to `compile`, and leave a layer of theirs trainable."
         )
+
+
+def _signs_of_use(model: keras.Model, name: str) -> tuple[int, float]:
+    """A step whose scaled loss overflows changes only the scale."""
+    outer = model.optimizer.by_name[name] if has_group(model) else model.optimizer
+    scale = keras.ops.convert_to_numpy(outer.scale_loss(1.0))
+    return _keras.applications(_by_name(model)[name]), float(scale)

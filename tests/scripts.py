@@ -156,6 +156,10 @@ def what_the_backend_needs(script):
     loops = script.sequence in ("SimpleRNN", "GRU", "LSTM")
     if BACKEND == "jax" and script.engine == "eager" and (branches or loops):
         changes["engine"] = "xla"  # JAX would compile the branch or the loop again at every step.
+    if BACKEND == "jax" and (script.sequence, script.policy) == ("attention", "mixed_float16"):
+        changes["sequence"] = "pooled"  # On a CPU, Keras's attention fails in float16.
+    if BACKEND == "jax" and "ema" in script.options:
+        changes["evaluates"] = False  # After `fit`, `evaluate` donates an array twice.
     if BACKEND == "torch" and script.source == "generator":
         changes["stride"] = 1  # `fit` would lose a batch as it builds: a listed difference.
     if script.policy != "float32":  # A derivative on paper would round otherwise.

@@ -291,7 +291,7 @@ def compare_with_fit(script, recorder, in_a_hook, between_calls):
     actual = outcome(run, *plan, engine=script.engine, **loop)
     engine = run.model.history.engine
     is_bad_index = script.bad in ("token", "label")
-    if is_bad_index and (BACKEND, engine) == ("tensorflow", "xla"):
+    if "steps before the error" in actual and (BACKEND, engine) == ("tensorflow", "xla"):
         engine = "graph"  # Under XLA, `fit` would let these through.
     options = compiled_for(engine)
     expected = outcome(Run(script, "fit", options), *plan)

@@ -174,6 +174,13 @@ def test_bad_arguments(options, message):
         find_learning_rate(two_layers(optimizer={"body": "sgd", "head": "sgd"}), X, Y, **options)
 
 
+def test_a_sweep_whose_every_step_overflows_has_found_no_fall():
+    model = constant_model()
+    model.compile(LossScaleOptimizer(SGD(), 2.0**125), "mse")
+    with pytest.warns(UserWarning, match="did not fall"):
+        find_learning_rate(model, *targets(1e6), **QUICK)
+
+
 def test_what_cannot_be_swept_is_refused():
     with pytest.raises(ValueError, match="compiled with an optimizer"):
         find_learning_rate(keras.Sequential(), X, Y)

@@ -21,7 +21,7 @@ class RecordFiles:
         self._directory = directory
         self._checksums: list[int] = []
 
-    def save(self, columns: Columns, layers: list[str]) -> RecordState:
+    def save(self, columns: Columns, names: list[str]) -> RecordState:
         """Writes the chunks that are new, and returns the rest of the record."""
         steps = len(next(iter(columns.values())))
         while (start := len(self._checksums) * CHUNK_STEPS) + CHUNK_STEPS <= steps:
@@ -31,10 +31,10 @@ class RecordFiles:
             write_through(path, content)
             self._checksums.append(zlib.crc32(content))
         rest = _table(columns, start)
-        return {"keys": [*columns], "layers": layers, "chunks": [*self._checksums], "rest": rest}
+        return {"keys": [*columns], "names": names, "chunks": [*self._checksums], "rest": rest}
 
-    def load(self, state: RecordState, layers: list[str]) -> Columns:
-        """`layers` are the model's now. Keras numbers them anew when a notebook's cell is rerun."""
+    def load(self, state: RecordState, names: list[str]) -> Columns:
+        """Takes on the present `names`. Keras numbers them anew when a notebook's cell is rerun."""
         keys, rest, self._checksums = state["keys"], state["rest"], list(state["chunks"])
         full = len(self._checksums) * CHUNK_STEPS
         table = np.pad(rest, [(0, 0), (full, 0)], constant_values=np.nan)
@@ -52,9 +52,8 @@ class RecordFiles:
                 f"`history.steps` has NaN for {len(lost) * CHUNK_STEPS} earlier steps, since files "
                 f"such as '{lost[0]}' are missing or damaged. The training is not affected."
             )
-        renamed = dict(zip(state["layers"], layers, strict=False))
-        parts = (key.partition("/") for key in keys)
-        keys = [measure + slash + renamed.get(layer, layer) for measure, slash, layer in parts]
+        renamed = dict(zip(state["names"], names, strict=False))
+        keys = ["/".join(renamed.get(part, part) for part in key.split("/", 1)) for key in keys]
         return dict(zip(keys, table, strict=True))
 
     def _path(self, index: int) -> pathlib.Path:

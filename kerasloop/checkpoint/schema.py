@@ -80,7 +80,7 @@ class RecordState(TypedDict):
     """The step record, but for its full chunks, which are files beside the checkpoints."""
 
     keys: list[str]  # A chunk has the rows of those that the record had when it was written.
-    layers: list[str]  # The names of all that have weights.
+    names: list[str]  # The keys that name no layer, and then the layers that have weights.
     chunks: list[int]  # The checksum of each.
     rest: np.ndarray  # A row for each key, with the steps after the chunks.
 

@@ -89,7 +89,7 @@ class Saver:
 
     def restore_record(self, state: schema.RecordState | None) -> None:
         if state:
-            columns = self._record_files.load(state, list(weights_by_layer(self._model)))
+            columns = self._record_files.load(state, self._record_names())
             self._record.put(0, len(next(iter(columns.values()))), columns)
 
     def steps_until_due(self, step: int) -> float:
@@ -176,9 +176,10 @@ class Saver:
 
     def _record_state(self) -> schema.RecordState | None:
         columns = self._record.columns
-        return (
-            self._record_files.save(columns, [*weights_by_layer(self._model)]) if columns else None
-        )
+        return self._record_files.save(columns, self._record_names()) if columns else None
+
+    def _record_names(self) -> list[str]:
+        return [*self._mixin.meter.expected_keys(), *weights_by_layer(self._model)]
 
     def _refuses_as_diverged(self, progress: Progress) -> bool:
         loss = self._training.logs.get("loss")

@@ -215,6 +215,16 @@ def test_layers_are_named_apart_and_a_frozen_update_has_only_nan():
 
 
 @needs_keras("3.15")
+def test_a_resume_follows_the_new_numbers_of_a_multi_optimizers_members(tmp_path):
+    for epochs in (1, 2):
+        choice = keras.optimizers.OptimizerMap(SGD(0.25), {".*body.*": Adam(0.5)})
+        model = two_layers(optimizer=keras.optimizers.MultiOptimizer(choice))
+        options = {"epochs": epochs, "checkpoint": tmp_path, "record_steps": True}
+        steps = model.fit_custom(X, Y, **options, **EAGER).steps
+    assert sorted(v.tolist() for k, v in steps.items() if "rate" in k) == [[0.25] * 2, [0.5] * 2]
+
+
+@needs_keras("3.15")
 def test_a_multi_optimizer_has_one_norm_and_each_members_rate():
     choice = keras.optimizers.OptimizerMap(SGD(0.1, name="a"), {".*body.*": SGD(0.2, name="b")})
     model = two_layers(optimizer=keras.optimizers.MultiOptimizer(choice))
