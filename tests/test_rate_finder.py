@@ -93,7 +93,14 @@ def test_training_goes_on_as_if_there_had_been_no_sweep(is_trained):
     assert_close(train(sweeps=True), train(sweeps=False), tolerance=0)
 
 
-def test_ctrl_c_ends_a_sweep_at_once_and_undoes_it():
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("handler", [signal.default_int_handler, interrupt])
+def test_ctrl_c_ends_a_sweep_at_once_and_undoes_it(request, handler):
+    usual = signal.signal(signal.SIGINT, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     model, steps = two_layers(), []
 
     def loss(y, y_pred):
