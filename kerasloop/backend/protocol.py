@@ -164,7 +164,7 @@ class BlockLogs(NamedTuple):
 
     steps: int
     logs: Callable[[int], dict[str, Any]]
-    losses: Any  # What the steps logged as `loss`, all in one array or list.
+    losses: np.ndarray | list[Any]  # What the steps logged as `loss`, if anything.
     readings: Readings
 
     @classmethod

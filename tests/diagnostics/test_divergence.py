@@ -98,6 +98,44 @@ def test_one_bad_loss_inside_a_block_is_seen_in_a_later_epoch():
     assert warning.startswith("The loss is not finite at batch 5 of epoch 2. That batch holds inf")
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("logs_of", "warnings"),
+    [
+        pytest.param(lambda loss: {}, 0, id="nothing"),
+        pytest.param(lambda loss: {"error": loss}, 0, id="another key"),
+        pytest.param(lambda loss: {"loss": ops.cast(loss > 0, "int32")}, 0, id="integer"),
+        pytest.param(lambda loss: {"loss": ops.cast(loss, "bfloat16")}, 1, id="bfloat16"),
+        pytest.param(lambda loss: {"loss": ops.stack([loss, loss])}, 1, id="vector"),
+    ],
+)
+def test_a_step_may_log_its_loss_in_any_form_or_not_at_all(logs_of, warnings, engine):
+    class Logging(Tape):
+        def step(self, data):
+            return logs_of(super().step(data)["loss"])
+
+    model, batches = Logging(), (numbered(np.inf if index == 7 else index) for index in range(12))
+    with user_warnings() as warned:
+        model.fit_custom(batches, verbose=0, engine=engine)
+    assert int(model.count) == 12
+    expected = ["The loss is not finite at batch 7 of epoch 1"] * warnings
+    assert [warning.partition(".")[0] for warning in warned] == expected
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("loss", "callbacks"), [(None, [keras.callbacks.TerminateOnNaN()]), ([1.0, 2.0], [])]
+)
+def test_a_loss_that_is_no_tensor_stops_nothing(loss, callbacks, engine):
+    class Logging(Tape):
+        def step(self, data):
+            return super().step(data) | {"loss": loss}
+
+    model = Logging()
+    model.fit_custom(map(numbered, range(5)), callbacks=callbacks, verbose=0, engine=engine)
+    assert model.trained() == [0, 1, 2, 3, 4]
+
+
 def test_a_resume_does_not_blame_a_good_batch_for_the_epochs_mean(tmp_path, clock):
     def train():
         y = Y.copy()

@@ -74,7 +74,7 @@ class JaxRunner(BaseRunner):
             count, (table, values) = jax.tree.map(np.asarray, results.pop())
             count, (weights, keys, _) = int(count), traced.step.readings
             self.step_seconds = (time.perf_counter() - started) / count
-            losses = None if table.get("loss") is None else table["loss"][:count]
+            losses = table["loss"][:count] if isinstance(table.get("loss"), np.ndarray) else []
             readings = Readings(
                 weights, keys, np.empty((count, 0)) if values is None else values[:count]
             )

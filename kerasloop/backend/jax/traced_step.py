@@ -149,7 +149,7 @@ class TracedStep:
             row, values = self._call(values, read, [column[start + count] for column in columns])
             table = jax.tree.map(lambda column, log: column.at[count].set(log), table, row)
             goes_on = start + count + 1 < stop
-            if (loss := row[0].get("loss")) is not None:
+            if isinstance(loss := row[0].get("loss"), jax.Array):
                 goes_on &= (halts == 0) | jnp.isfinite(loss).all()
             return goes_on, count + 1, values, table
 

@@ -164,7 +164,8 @@ class TracedStep:
 
             def body(_: Any, index: tf.Tensor, table: tf.Tensor, others: Any) -> tuple[Any, ...]:
                 numbers, others = self._step(*batch(index))
-                table = tf.tensor_scatter_nd_update(table, [[index]], numbers[None])
+                if self._width:  # TensorFlow refuses to write to an empty table.
+                    table = tf.tensor_scatter_nd_update(table, [[index]], numbers[None])
                 goes_on = may_run(index + 1)
                 if "loss" in self.names:
                     loss = numbers[self.names.index("loss")]

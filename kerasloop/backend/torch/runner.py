@@ -83,7 +83,7 @@ class TorchRunner(BaseRunner):
                 made.append(logs)
                 seen.append(readings)
                 # Only this check waits for the device.
-                if halts_on_nan and not _is_finite(made[-1].get("loss", 0)):
+                if halts_on_nan and not _is_finite(logs.get("loss")):
                     break
                 if self._stop_is_asked() and not was_stopped:  # By the step itself.
                     break
@@ -149,7 +149,9 @@ def _kept(log: Any) -> Any:
 
 
 def _is_finite(loss: Any) -> bool:
-    return bool(loss.isfinite().all()) if isinstance(loss, torch.Tensor) else math.isfinite(loss)
+    if isinstance(loss, torch.Tensor):
+        return bool(loss.isfinite().all())
+    return loss is None or math.isfinite(loss)
 
 
 def _wait_for(logs: Iterable[Any]) -> None:
