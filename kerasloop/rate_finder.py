@@ -88,7 +88,7 @@ def find_learning_rate(
         assembly.cleanup.callback(keep_leftovers, mixin, inner.feed)
         with _sweeping(model, name) as rate, _undoing(mixin, inner):
             display.begin("Sweeping", len(rates))
-            for value, loss in zip(rates, _losses(model, name, rate, rates, inner), strict=True):
+            for value, loss in zip(rates, _losses(mixin, name, rate, rates, inner), strict=True):
                 losses.append(loss)
                 display.update(1, {"loss": loss, "learning_rate": value})
                 assembly.between_blocks(display)
@@ -186,12 +186,12 @@ def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
 
 
 def _losses(
-    model: keras.Model, name: str, rate: keras.Variable, rates: np.ndarray, inner: InnerLoop
+    mixin: MixinState, name: str, rate: keras.Variable, rates: np.ndarray, inner: InnerLoop
 ) -> Iterator[float]:
     """Yields the loss of the batch on which each rate is used, just before the update."""
+    model, key = mixin.model, mixin.meter.loss_key(name)
     every = model.optimizer.updates[name].every if has_group(model) else 1
     hooks = BatchHooks([], "train", model)
-    key = f"{name}_loss" if has_group(model) else "loss"
     before = _signs_of_use(model, name)
     inner.feed.begin_epoch(len(rates) * every, wraps=True)
     for index, value in enumerate(rates):

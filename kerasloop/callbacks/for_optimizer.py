@@ -5,9 +5,8 @@ from typing import Any
 import keras
 
 from kerasloop.callbacks.wrappers import Forwarder, ModelView
+from kerasloop.updates.optimizers import RATE
 from kerasloop.utils.checks import error_message, listed
-
-_RATE = "learning_rate"
 
 
 class ForOptimizer(Forwarder):
@@ -42,7 +41,7 @@ class ForOptimizer(Forwarder):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         logs = {} if logs is None else logs
-        had_rate = _RATE in logs
+        had_rate = RATE in logs
         self.forward("on_epoch_end", epoch, logs)
-        if _RATE in logs and not had_rate:
-            logs[f"{_RATE}_{self.name}"] = logs.pop(_RATE)
+        if RATE in logs and not had_rate:
+            logs[f"{RATE}_{self.name}"] = logs.pop(RATE)

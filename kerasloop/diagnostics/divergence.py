@@ -10,7 +10,7 @@ from kerasloop.backend import backend
 from kerasloop.backend.protocol import BlockLogs
 from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.structure import leaf_names
-from kerasloop.diagnostics.log_values import numbers_of
+from kerasloop.diagnostics.log_values import is_finite
 from kerasloop.utils.checks import listed, warn
 
 
@@ -53,14 +53,6 @@ class DivergenceWatch:
                 f"{_batch(epoch, first + rows[0])}, were {gone}. Look for a rate that is too high, "
                 "or for an operation after them with no finite gradient, such as a root of 0."
             )
-
-
-def is_finite(log: Any) -> bool:
-    """A log that holds no numbers counts as finite."""
-    if isinstance(log, float):
-        return math.isfinite(log)
-    numbers = numbers_of(keras.ops.convert_to_numpy(log) if keras.ops.is_tensor(log) else log)
-    return numbers is None or bool(np.isfinite(numbers).all())
 
 
 def _sums_finitely(values: np.ndarray) -> bool:

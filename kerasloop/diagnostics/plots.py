@@ -9,7 +9,7 @@ import numpy as np
 from kerasloop.diagnostics.figures import add_legend, new_panels
 from kerasloop.diagnostics.log_values import MOST_SHOWN, numbers_of
 from kerasloop.diagnostics.step_plots import plot_steps
-from kerasloop.updates.meter import RATE
+from kerasloop.updates.optimizers import RATE
 from kerasloop.utils.checks import check_choice, error_message
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ import numpy as np
 from kerasloop.diagnostics.figures import add_legend, draw_series, new_panels
 from kerasloop.diagnostics.log_values import MOST_SHOWN
 from kerasloop.diagnostics.step_record import Columns
-from kerasloop.updates.meter import LAYERS, NORM, RATE
+from kerasloop.updates.meter import LAYERS, NORM
+from kerasloop.updates.optimizers import RATE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

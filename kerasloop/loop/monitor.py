@@ -6,7 +6,8 @@ from typing import Any
 from kerasloop.backend.protocol import BlockLogs
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.block import BlockSlice
-from kerasloop.diagnostics.divergence import DivergenceWatch, is_finite
+from kerasloop.diagnostics.divergence import DivergenceWatch
+from kerasloop.diagnostics.log_values import is_finite
 from kerasloop.diagnostics.step_record import Columns, StepRecord, columns_of
 from kerasloop.loop.progress import Progress
 from kerasloop.mixin_state import MixinState

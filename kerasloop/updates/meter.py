@@ -14,14 +14,14 @@ from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.updates.group import has_group
 from kerasloop.updates.losses import Member
-from kerasloop.updates.optimizers import has_members, members
+from kerasloop.updates.optimizers import RATE, by_rate_key
 from kerasloop.updates.ownership import DEFAULT
 from kerasloop.updates.variables import weights_by_layer
 from kerasloop.utils.scopes import Scope
 from kerasloop.utils.wrapping import patched, wrapped
 
 LAYERS = "layers"
-RATE, NORM = "learning_rate", "gradient_norm"
+NORM = "gradient_norm"
 Measures = dict[str, Any]  # Float32 scalars, by their keys in `history.steps`.
 
 
@@ -58,6 +58,9 @@ class Meter:
         optimizers = self._optimizers().items()
         return [key for name, optimizer in optimizers for key in self._keys(name, optimizer, [])]
 
+    def loss_key(self, name: str) -> str:
+        return f"{name}_loss" if has_group(self._model) else "loss"
+
     # For `UpdateStep`
 
     def not_listening(self) -> contextlib.AbstractContextManager[Any]:
@@ -72,7 +75,7 @@ class Meter:
         if not self.mode:
             return {}
         measures = self._of_update(member.name, member.optimizer, gradients, member.variables)
-        return {self._loss_key(member.name): loss} | measures
+        return {self.loss_key(member.name): loss} | measures
 
     def filled(self, members: Iterable[Member], value: float) -> Measures:
         """Returns what `measure` would for these, with one value for all."""
@@ -95,7 +98,7 @@ class Meter:
         for name, one in optimizers.items():
             for method, wrapper in (("apply", self._apply), ("stateless_apply", self._stateless)):
                 stack.enter_context(wrapped([one], method, functools.partial(wrapper, name, one)))
-        keys = {"loss", *map(self._loss_key, optimizers)}
+        keys = {"loss", *map(self.loss_key, optimizers)}
         for metric in self._model.metrics:
             if type(metric) is keras.metrics.Mean and metric.name in keys:
                 track = functools.partial(self._track, metric.name)
@@ -165,18 +168,13 @@ class Meter:
 
     def _keys(self, name: str, optimizer: keras.Optimizer, variables: Any) -> list[str]:
         rates, norms = self._rated(name, optimizer), self._norm_keys(name, variables)
-        return [self._loss_key(name), *rates, *norms]
-
-    def _loss_key(self, name: str) -> str:
-        return f"{name}_loss" if has_group(self._model) else "loss"
+        return [self.loss_key(name), *rates, *norms]
 
     def _key(self, measure: str, name: str) -> str:
         return f"{measure}_{name}" if has_group(self._model) else measure
 
     def _rated(self, name: str, optimizer: keras.Optimizer) -> dict[str, keras.Optimizer]:
-        """Keras's `MultiOptimizer` has a rate for each of its members."""
-        key, is_multiple = self._key(RATE, name), has_members(optimizer)
-        return {key + f"_{one.name}" * is_multiple: one for one in members(optimizer)}
+        return by_rate_key(optimizer, self._key(RATE, name))
 
     def _norm_keys(self, name: str, variables: Any) -> list[str]:
         key = self._key(NORM, name)

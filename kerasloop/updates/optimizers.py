@@ -12,6 +12,8 @@ from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import held_by
 from kerasloop.utils.wrapping import wrapped
 
+RATE = "learning_rate"
+
 
 def attribute_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     """Returns the optimizers that the model or its layers hold, `model.optimizer` among them."""
@@ -53,13 +55,15 @@ def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def by_rate_key(optimizer: keras.Optimizer, key: str = RATE) -> dict[str, keras.Optimizer]:
+    """Returns the members, each under the key that Keras's callbacks log its rate with."""
+    is_group = has_members(optimizer)
+    return {key + f"_{one.name}" * is_group: one for one in members(optimizer)}
+
+
 def learning_rates(optimizer: keras.Optimizer) -> dict[str, float]:
-    """Returns each current rate, under the key that Keras's callbacks log it with."""
-    is_group, to_numpy = has_members(optimizer), keras.ops.convert_to_numpy
-    return {
-        "learning_rate" + f"_{one.name}" * is_group: float(to_numpy(one.learning_rate))
-        for one in members(optimizer)
-    }
+    to_numpy = keras.ops.convert_to_numpy
+    return {key: float(to_numpy(one.learning_rate)) for key, one in by_rate_key(optimizer).items()}
 
 
 def weight_indices(model: keras.Model, optimizer: keras.Optimizer) -> list[int] | None:

@@ -177,7 +177,7 @@ def test_updates_that_share_the_compiled_loss(engine):
     assert_close(history.steps, columns(rows), equal_nan=True)
 
 
-@pytest.mark.parametrize("engine", ["auto", *ENGINES[: -1 or None]])
+@pytest.mark.parametrize("engine", ["auto", *ENGINES[:-1]])
 def test_a_sparse_gradient_with_repeated_rows_has_the_norm_of_the_dense_one(engine):
     def embedder():
         keras.utils.set_random_seed(0)

@@ -143,10 +143,8 @@ class TracedStep:
         if xla not in self._loops:
             self._loops[xla] = self._trace_loop(xla)
         stop = min(stop, start + 1) if self.other_names else stop
-        return self._loops[xla], [
-            self._control(start, stop, int(halts)),
-            *tensors.stacked(block, xla),
-        ]
+        control = self._control(start, stop, int(halts))
+        return self._loops[xla], [control, *tensors.stacked(block, padded=xla)]
 
     def _trace_loop(self, xla: bool) -> Any:
         def loop(control: tf.Tensor, *columns: tf.Tensor) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_l
 from kerasloop.backend.shared.runner import BaseRunner, has_strings, strings_error
 from kerasloop.backend.torch import state, tensors
 from kerasloop.data.block import Block, BlockSlice
+from kerasloop.diagnostics.log_values import is_finite
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.optimizers import weights_and_optimizer_state
 from kerasloop.updates.probe import no_probe
@@ -83,7 +83,7 @@ class TorchRunner(BaseRunner):
                 made.append(logs)
                 seen.append(readings)
                 # Only this check waits for the device.
-                if halts_on_nan and not _is_finite(logs.get("loss")):
+                if halts_on_nan and not is_finite(logs.get("loss")):
                     break
                 if self._stop_is_asked() and not was_stopped:  # By the step itself.
                     break
@@ -146,12 +146,6 @@ def _kept(log: Any) -> Any:
     """Returns the log's present value. It may be a variable, which later steps change in place."""
     log = log.value if isinstance(log, keras.Variable) else log
     return log.detach().clone() if isinstance(log, torch.Tensor) else log
-
-
-def _is_finite(loss: Any) -> bool:
-    if isinstance(loss, torch.Tensor):
-        return bool(loss.isfinite().all())
-    return loss is None or math.isfinite(loss)
 
 
 def _wait_for(logs: Iterable[Any]) -> None:

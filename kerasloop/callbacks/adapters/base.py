@@ -74,7 +74,7 @@ class CallbackAdapter(Forwarder):
 
     def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
         started = time.monotonic()
-        getattr(self.callback, hook)(*args, **kwargs)
+        super().forward(hook, *args, **kwargs)
         self.report_seconds(time.monotonic() - started)
 
     def hook_mode(self, phase: str) -> BatchHookMode:
