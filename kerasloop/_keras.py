@@ -102,11 +102,13 @@ def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
     return attribute(loss, "_fn_kwargs") if isinstance(loss, _LossWrapper.target) else {}
 
 
-def loss_reductions(model: keras.Model) -> set[str]:
-    """Returns the reductions of the compiled losses, which must be built."""
-    if (compiled := attribute(model, "_compile_loss")) is None:
-        return set()
-    return {entry.loss.reduction for entry in attribute(compiled, "_flat_losses")}
+# The module whose functions every loss object calls, to reduce its values and to scale them.
+losses_module = Private("keras.src.losses.loss:")
+masked_weights = Private("keras.src.losses.loss:apply_mask")
+REDUCE_LOSS = "reduce_weighted_values"
+SCALE_LOSS, UNSCALE_LOSS = "scale_loss_for_distribution", "unscale_loss_for_distribution"
+# Before Keras 3.14, an activity regularizer gives a sum over the rows.
+AVERAGES_ACTIVITY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:

@@ -70,7 +70,9 @@ def test_only_its_backend_and_its_source_import_a_library(name):
         return {module for module in modules if not module.startswith(f"backend/{name}/")}
 
     assert outside(modules_importing(name)) == (
-        {"data/tfdata.py", "callbacks/adapters/summaries.py"} if name == "tensorflow" else set()
+        {"data/tfdata.py", "data/tfdistributed.py", "callbacks/adapters/summaries.py"}
+        if name == "tensorflow"
+        else set()
     )
     assert outside(modules_importing(f"kerasloop/backend/{name}")) == {"backend/__init__.py"}
 

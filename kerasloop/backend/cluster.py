@@ -1,13 +1,17 @@
 """Communication between the workers of one run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kerasloop.data.block import Block
 
 
 class Cluster:
     """The processes that train one model. This base class is a single one.
 
-    All workers must make the same calls, in the same order.
+    All workers must make the same calls, in the same order. What they send is plain data, as in a
+    checkpoint.
     """
 
     size = 1
@@ -20,9 +24,14 @@ class Cluster:
     def is_chief(self) -> bool:
         return self.rank == 0
 
+    @property
+    def local_replicas(self) -> range:
+        count = self.replicas // self.size
+        return range(self.rank * count, (self.rank + 1) * count)
+
     def all_gather(self, value: Any) -> list[Any]:
         """Returns every worker's value, the chief's first."""
-        return [value]
+        return self._exchange(self._encoded(value))
 
     def all_max(self, *values: Any) -> list[Any]:
         """Returns the greatest that any worker has of each value. None counts as 0."""
@@ -38,12 +47,12 @@ class Cluster:
     def gather_results(self, action: Callable[[], Any]) -> list[Any]:
         """Returns every worker's result of `action`, or raises on all if it fails on one."""
         try:
-            result = action()
+            encoded = self._encoded((action(), None))
         except Exception as error:
             self.all_gather((None, f"{type(error).__name__}: {error}"))
             self.barrier()
             raise
-        results, errors = zip(*self.all_gather((result, None)), strict=True)
+        results, errors = zip(*self._exchange(encoded), strict=True)
         for rank, message in enumerate(errors):
             if message is not None:
                 self.barrier()
@@ -53,3 +62,13 @@ class Cluster:
     def broadcast(self, action: Callable[[], Any]) -> Any:
         """Gives all workers the result of what only the chief does."""
         return self.gather_results(action if self.is_chief else lambda: None)[0]
+
+    def broadcast_block(self, read: "Callable[[], Block | None]") -> "Block | None":
+        """Gives all workers the batches that only the chief reads."""
+        return read()
+
+    def _encoded(self, value: Any) -> Any:
+        return value
+
+    def _exchange(self, encoded: Any) -> list[Any]:
+        return [encoded]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kerasloop.data.source import Source
     from kerasloop.mixin_state import MixinState
     from kerasloop.updates.probe import Probe
+    from kerasloop.updates.replicas import Shard
 
 # Computes a scalar for each name, and any nested tensors that its caller wants back.
 Objectives = Callable[[], tuple[dict[str, Any], Any]]
@@ -58,6 +59,9 @@ class Backend(Protocol):
 
     def replica_count(self) -> int:
         """Returns among how many replicas Keras has split the batch of the running step."""
+
+    def losses_of(self, shard: Shard) -> AbstractContextManager[Any]:
+        """Makes Keras's losses in this replica add up, by its share, to those of one device."""
 
     # Looking into a step
 

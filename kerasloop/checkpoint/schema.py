@@ -139,7 +139,7 @@ class InnerLoopState(TypedDict):
 
 
 class WorkerState(TypedDict):
-    """What differs between workers. Only the first one reads data."""
+    """What differs between workers. The first one's data counts, but in a distributed dataset."""
 
     variables: Variables  # Those that are no weights.
     training: InnerLoopState

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 
 import filelock
 
-from kerasloop.checkpoint import codec
 from kerasloop.checkpoint.migration import migrated
 from kerasloop.checkpoint.schema import VERSION, RunState
+from kerasloop.utils import codec
 from kerasloop.utils.checks import warn
 
 WEIGHTS, STATE, DATA, MANIFEST = "model.weights.h5", "state.json", "state.bin", "manifest.json"

@@ -13,6 +13,7 @@ from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data.block import BatchSpec, Block, content_of
 from kerasloop.data.dtypes import floatx
 from kerasloop.data.leaves import flat_if_series, is_stream
+from kerasloop.data.parts import bounds, joined_parts
 from kerasloop.data.rows import CompositeRows, by_rows
 from kerasloop.data.source import Position, Source
 from kerasloop.data.structure import flatten
@@ -101,22 +102,27 @@ class ArraySource(Source):
         self._shuffle = shuffle
         self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}
+        self._replicas, self._local_replicas = 1, range(0)
         if shuffle:
             self._shuffle_passes()
+
+    def split(self, replicas: int, local: range) -> None:
+        """From now on, gathers only the rows of these replicas, if a batch has one for each."""
+        self._replicas, self._local_replicas = replicas, local
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         start = self.index * self._batch_size
         spans = self.can_span_passes and self.may_span_passes
         left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
-        block = Block.empty(self._spec(rows), self.index)
-        block.size = min(count, block.spec.capacity, left // rows)
-        chosen = self._chosen(start, start + block.size * rows)
-        for column, array in zip(block.columns, self._table.arrays, strict=True):
-            if isinstance(array, CompositeRows):
-                column[0] = array[chosen]
-            else:
-                _gather(array, chosen, column[: block.size])
+        size = min(count, self._spec(rows).capacity, left // rows)
+        chosen = self._chosen(start, start + size * rows)
+        if self._local_replicas and rows >= self._replicas:
+            numbers = np.r_[chosen].reshape(size, rows)
+            own = (slice(*bounds(rows, index, self._replicas)) for index in self._local_replicas)
+            block = joined_parts([self._block(numbers[:, s].ravel(), size, s) for s in own])
+        else:
+            block = self._block(chosen, size, slice(0, rows))
         into.append(block)
         self.index += block.size
         self.drained = self.index == self.length and not spans
@@ -140,6 +146,16 @@ class ArraySource(Source):
                 part = part if isinstance(array, CompositeRows) else part.astype(_cast(part.dtype))
                 checksum = zlib.crc32(content_of([part]), checksum)
         return checksum
+
+    def _block(self, chosen: slice | np.ndarray, size: int, part: slice) -> Block:
+        block = Block.empty(self._spec(part.stop - part.start), self.index)
+        block.size = size
+        for column, array in zip(block.columns, self._table.arrays, strict=True):
+            if isinstance(array, CompositeRows):
+                column[0] = array[chosen]
+            else:
+                _gather(array, chosen, column[:size])
+        return block
 
     def _chosen(self, start: int, stop: int) -> slice | np.ndarray:
         size, first = len(self._rows), self._rows.start

@@ -39,7 +39,7 @@ class BlockBuffer:
     def peek(self, max_steps: int) -> BlockSlice:
         raw = self.blocks[0]
         if self._head is None:
-            self._head = self._prepared(raw, min(raw.size, self.offset + max_steps))
+            self._head = self.prepared(raw, self.offset, min(raw.size, self.offset + max_steps))
         start = raw.first + self.offset - self._head.first
         return BlockSlice(self._head, start, min(self._head.size, start + max_steps))
 
@@ -78,10 +78,10 @@ class BlockBuffer:
             block = transform(block)
         return block
 
-    def _prepared(self, block: Block, stop: int) -> Block:
+    def prepared(self, block: Block, start: int, stop: int) -> Block:
         if self.preprocessor:
             try:
-                block = self.preprocessor(block, self.offset, stop)
+                block = self.preprocessor(block, start, stop)
             except Exception as error:
                 error.add_note(f"Raised while preprocessing {self._name}.")
                 raise

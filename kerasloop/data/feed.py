@@ -70,8 +70,8 @@ class Feed:
                 self.steps_left = 0
         return self.buffer.peek(max_steps) if self.steps_left > 0 else None
 
-    def look_ahead(self, skipped: int, count: int, seconds: float) -> BlockSlice | None:
-        """Returns raw batches of this pass that follow the next `skipped`, for a `Zip`.
+    def look_ahead(self, skipped: int, count: float, seconds: float) -> BlockSlice | None:
+        """Returns raw batches of this pass that follow the next `skipped`.
 
         It reads up to `count` if it must. With none skipped, None means that the pass has ended.
         """

@@ -53,6 +53,7 @@ class Source(abc.ABC):
     moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
     can_span_passes = False  # Whether one block could hold the batches of several passes.
     may_span_passes = False  # Set if nobody needs to see where a pass ends.
+    is_distributed = False  # It is only this worker's share, in parts for its replicas.
     cut_short_by: str | None = None  # The member that ran out inside a pass.
 
     def __init__(self, name: str) -> None:
@@ -93,6 +94,10 @@ class Source(abc.ABC):
 
     def skim(self, pass_limit: float) -> None:
         """Does the least with this pass that leaves later ones as they were, if it `replays`."""
+        raise NotImplementedError
+
+    def empty_batch(self) -> Block:
+        """Returns a block of one batch without rows, if it `is_distributed`."""
         raise NotImplementedError
 
     def signature(self) -> DataSignature:

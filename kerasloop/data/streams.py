@@ -67,7 +67,8 @@ class StreamSource(Source):
             changed = block is not None and form != block_form
             if block is None or changed:
                 spec = self._checked_spec(structure, leaves)
-                if not spec.rows:  # Loops such as `range(rows // size + 1)` end on one.
+                # Loops such as `range(rows // size + 1)` end on an empty batch.
+                if not (spec.rows or self.is_distributed):
                     self.index += 1
                     return
                 block, block_form = Block.empty(spec, self.index, 1 if changed else None), form
@@ -162,6 +163,11 @@ class StreamSource(Source):
             if not self.index:
                 self._call_hook("on_epoch_begin")
             self._iterator = self._open()
+            if type(self._iterator).__name__ == "DistributedIterator":
+                raise TypeError(
+                    f"Pass the distributed dataset itself as {self.name}, and not its iterator or "
+                    "a function that returns it."
+                )
         return self._iterator
 
     def _call_hook(self, name: str) -> None:

@@ -32,11 +32,6 @@ class DatasetSource(StreamSource):
     reads_in_background = True
 
     def __init__(self, name: str, data: tf.data.Dataset, rules: BatchRules) -> None:
-        if isinstance(data, tf.distribute.DistributedDataset):
-            raise TypeError(
-                f"Received a distributed dataset as {name}. Pass the dataset of global batches "
-                "itself: `fit_custom` shares each batch among the replicas."
-            )
         super().__init__(name, data, rules)
         self.may_hold_position = False
         specs = tf.nest.flatten(data.element_spec)

@@ -7,18 +7,21 @@ import keras
 import numpy as np
 
 from kerasloop.backend import backend
+from kerasloop.backend.cluster import Cluster
 from kerasloop.backend.protocol import BlockLogs
 from kerasloop.data.block import Block, BlockSlice
+from kerasloop.data.parts import has_parts, split_parts
 from kerasloop.data.structure import leaf_names
 from kerasloop.diagnostics.log_values import is_finite
 from kerasloop.utils.checks import listed, warn
 
 
 class DivergenceWatch:
-    """A watch over the blocks of one call. It warns once."""
+    """A watch over the blocks of one call. It warns once, on the chief."""
 
-    def __init__(self) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.is_over = False
+        self._cluster = cluster
         self._first_weights = ""  # A sentence on those that went first.
 
     def check_weights(self, model: keras.Model) -> None:
@@ -38,11 +41,20 @@ class DivergenceWatch:
         if step is None:
             return
         self.is_over, weights = True, self._first_weights
-        if culprit := _bad_input(batches.block, batches.start + step):
+        if culprit := self._culprit(batches.block, batches.start + step):
             cause = f"That batch holds {culprit}. {weights}"
         else:
             cause = f"That batch is finite. {weights or _largest(paths, squares[step])}"
-        warn(f"The loss is not finite at {_batch(epoch, first + step)}. {cause}".strip())
+        if self._cluster.is_chief:
+            warn(f"The loss is not finite at {_batch(epoch, first + step)}. {cause}".strip())
+
+    def _culprit(self, block: Block, index: int) -> str | None:
+        """All workers see the same loss, but each may hold only its own rows."""
+        found = [_bad_input(part, index) for part in split_parts(block)]
+        if has_parts(block.spec):
+            parts = enumerate(text for texts in self._cluster.all_gather(found) for text in texts)
+            found = [text and f"{text}, in the part of replica {number}" for number, text in parts]
+        return next(filter(None, found), None)
 
     def _note_weights(self, paths: list[str], squares: np.ndarray, epoch: int, first: int) -> None:
         rows, columns = np.nonzero(~np.isfinite(squares))

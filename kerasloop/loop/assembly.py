@@ -13,15 +13,14 @@ from kerasloop.backend import backend
 from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.block import Block
-from kerasloop.data.buffer import BlockBuffer, Preprocessor
+from kerasloop.data.buffer import Preprocessor
 from kerasloop.data.randomness import SourceRandomness
-from kerasloop.data.resumable import ResumableFeed
-from kerasloop.data.shared_feed import SharedFeed
 from kerasloop.data.source import Source
 from kerasloop.data.transforms import Narrowing
 from kerasloop.data.zip_blocks import preprocessor_for
 from kerasloop.diagnostics.stopwatch import READING, VALIDATION, Stopwatch
 from kerasloop.loop.display import Display
+from kerasloop.loop.feeds import make_feed
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.signals import Signals
 from kerasloop.loop.sources import wants_floatx
@@ -68,9 +67,7 @@ class Assembly:
         if wants_floatx(self.mixin.model, method):
             transforms = [*transforms, Narrowing(source.name)]
         preprocessor = self._preprocessor and preprocessor_for(source, self._preprocessor)
-        buffer = BlockBuffer(source.name, transforms, preprocessor)
-        parts = source, buffer, randomness, contextlib.nullcontext
-        feed = ResumableFeed(*parts) if self.cluster.size == 1 else SharedFeed(*parts, self.cluster)
+        feed = make_feed(source, transforms, preprocessor, randomness, self.cluster)
         for one, _ in feed.with_members():
             if not one.source.members:  # A signal would leave a `Zip` between two of its members.
                 one.interruptible = self.signals.interruptible

@@ -53,7 +53,7 @@ def _begun_loop(assembly: Assembly, arguments: Arguments) -> OuterLoop:
     weighing = [] if class_weight is None else [ClassWeights(class_weight)]
     training = assembly.inner_loop("train_step", source, most, weighing)
     training.runner.probe = Probe(mixin.model, mixin.meter, arguments.record_steps)
-    monitor = Monitor(mixin, callbacks, bool(arguments.record_steps), cluster.is_chief)
+    monitor = Monitor(mixin, callbacks, bool(arguments.record_steps), cluster)
     loops = {
         name: assembly.inner_loop("test_step", one, most, is_private=True)
         for name, one in set_sources.items()

@@ -14,6 +14,7 @@ from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.checkpoint.schema import InnerLoopState
 from kerasloop.data.arrays import LIST_OF_BATCHES
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
+from kerasloop.data.parts import part_specs
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.diagnostics.stopwatch import COMPILING, Stopwatch
 from kerasloop.loop.block_length import BLOCK_SECONDS, steps_per_loop
@@ -107,10 +108,10 @@ class InnerLoop:
         with self._explaining(lambda: steps):
             job = self.runner.prepare(batches, hooks.halts_on_nan)
             self._check_names(job.log_names)
-        if self.check_spec:
+        if self.check_spec and not feed.source.is_distributed:  # The workers' specs may differ.
             check, self.check_spec = self.check_spec, None
             self._stopwatch.lap(COMPILING)
-            check(batches.block.spec)
+            check(part_specs(batches.block.spec)[0])
         with self._explaining(lambda: steps[job.failed_step() :][:1] if job.failed_step else steps):
             read = None if in_lockstep else feed.read_ahead(job.steps, max_steps)
             made = self._run(job, read, self._read_seconds(max_steps))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from kerasloop.backend.cluster import Cluster
 from kerasloop.backend.protocol import BlockLogs
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.block import BlockSlice
@@ -19,14 +20,13 @@ class Monitor:
     """The keeper of the step record, and of the watch for a loss that is not finite."""
 
     def __init__(
-        self, mixin: MixinState, callbacks: CallbackManager, records: bool, is_chief: bool
+        self, mixin: MixinState, callbacks: CallbackManager, records: bool, cluster: Cluster
     ) -> None:
         self.record = StepRecord()  # A call that does not record still passes on a saved one.
         self._mixin = mixin
         self._callbacks = callbacks
         self._records = records
-        self._watch = DivergenceWatch()
-        self._watch.is_over = not is_chief
+        self._watch = DivergenceWatch(cluster)
         self._has_begun = False
         self._is_new_model = not mixin.traces
 

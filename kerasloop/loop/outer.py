@@ -129,7 +129,7 @@ class OuterLoop:
             self.display.update(steps, training.logs)
             self._between_blocks(self._must_stop(hooks))
             if self._out_of_time:
-                if self.saver and not self.cluster.broadcast(lambda: feed.epoch_is_over):
+                if self.saver and not all(self.cluster.all_gather(feed.epoch_is_over)):
                     return False
                 break
         hooks.finish(progress.epoch_step, training.logs)

@@ -14,6 +14,7 @@ from kerasloop.data import randomness
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.source import Replay, Source
 from kerasloop.diagnostics.stopwatch import COMPILING
+from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.leftovers import take_leftovers
 from kerasloop.loop.outer import OuterLoop
 from kerasloop.loop.progress import Progress
@@ -34,12 +35,13 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     # 1. Refuse a checkpoint whose state cannot even be read here.
     check({"backend": keras.config.backend()}, state)
     check({"workers": cluster.size}, {"workers": len(state["workers"])})
-    worker, chiefs = state["workers"][cluster.rank], state["workers"][0]
+    worker = state["workers"][cluster.rank]
+    positions = _positions(loop, worker, chiefs=state["workers"][0])
     loop.progress = Progress(**state["progress"])
-    replayer = Replayer(loop, saver.options.replay, chiefs)
+    replayer = Replayer(loop, saver.options.replay, positions)
 
     # 2. Draw the batch that the saved run began with, to show the step its shapes.
-    take_leftovers(loop.mixin, feed, chiefs["training"]["data"])
+    take_leftovers(loop.mixin, feed, positions["training"]["data"])
     replayer.rewind()
     block = training.first_block()
     check(feed.signature(), state["data"])
@@ -89,6 +91,20 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     # 8. Restore the global generators, but for any that the source had moved by reading ahead.
     moved = worker["training"]["data"]["drawn_from"] if is_in_place else []
     randomness.restore({k: one for k, one in worker["generators"].items() if k not in moved})
+
+
+def _positions(loop: OuterLoop, own: WorkerState, chiefs: WorkerState) -> WorkerState:
+    """Returns a state with the chief's place in the data, but its own in a distributed dataset."""
+
+    def reader(inner: InnerLoop) -> WorkerState:
+        return own if inner.feed.source.is_distributed else chiefs
+
+    sets = {
+        name: reader(inner)["validation"][name]
+        for name, inner in loop.validation.loops.items()
+        if name in chiefs["validation"]
+    }
+    return {**own, "training": reader(loop.training)["training"], "validation": sets}
 
 
 class Replayer:

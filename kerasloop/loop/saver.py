@@ -12,7 +12,7 @@ import keras
 from kerasloop.backend import backend
 from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.manager import CallbackManager
-from kerasloop.checkpoint import codec, schema, signature
+from kerasloop.checkpoint import schema, signature
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.checkpoint.record_files import RecordFiles
 from kerasloop.checkpoint.settings import ScriptSettings
@@ -28,6 +28,7 @@ from kerasloop.loop.validation import Validation
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.optimizers import weights_and_optimizer_state
 from kerasloop.updates.variables import preserved, weights_by_layer
+from kerasloop.utils import codec
 from kerasloop.utils.checks import warn
 
 
@@ -135,13 +136,12 @@ class Saver:
         if isinstance(self._before_epoch_end, Exception):
             raise self._before_epoch_end
         worker, history, restore_weights = self._before_epoch_end or self._snapshot(None)
-        workers, data = self._cluster.all_gather(worker), self._training.feed.signature()
+        workers = self._cluster.gather_results(lambda: _checked(worker))
+        data = self._training.feed.signature()
 
         def write() -> None:
             if self._refuses_as_diverged(progress):
                 return
-            for one in workers:
-                _check_custom_states(one)
             state: schema.RunState = {
                 "backend": keras.config.backend(),
                 "model": signature.of_model(self._model, self._cluster.replicas),
@@ -199,12 +199,14 @@ class Saver:
         return True
 
 
-def _check_custom_states(worker: schema.WorkerState) -> None:
+def _checked(worker: schema.WorkerState) -> schema.WorkerState:
+    """Refuses a custom state that would not come back as it is."""
     for label, state in worker["own_callbacks"].items():
         codec.check_types(state, f"{label.rpartition(' ')[0]}.state_dict()")
     sets = {f"validation_data[{name!r}]": one for name, one in worker["validation"].items()}
     for name, inner in ({"x": worker["training"]} | sets).items():
         _check_iterator_states(inner["data"], name.removesuffix("[None]"))
+    return worker
 
 
 def _check_iterator_states(feed: schema.FeedState, name: str) -> None:

@@ -135,6 +135,8 @@ class _Opener:
             packs_arrays=not any(_update_losses(self.model, self.method)),
             flat_series=is_task(self.model),
         )
+        if _is_distributed(data):
+            return self._distributed(name, data, rules)
         source = _source_for(name, data, rules, bool(self.shuffle))
         if source.may_hold_position and (first := self.readers.setdefault(id(data), name)) != name:
             raise ValueError(
@@ -143,6 +145,18 @@ class _Opener:
             )
         is_once_enough = source.restarts or source.endless or self.steps
         return CachedSource(source) if self.is_validation and not is_once_enough else source
+
+    def _distributed(self, name: str, data: Any, rules: BatchRules) -> Source:
+        from kerasloop.data.tfdistributed import DistributedSource  # It imports TensorFlow.
+
+        if self.is_member:
+            raise TypeError(
+                f"A `Zip` cannot hold a distributed dataset, and {name} is one. Join the datasets "
+                "with `tf.data.Dataset.zip`, and distribute the result."
+            )
+        return DistributedSource(
+            name, data, rules, getattr(self.model, "distribute_strategy", None)
+        )
 
     def _zip(self, name: str, data: Zip) -> Source:
         if _uses_compiled_loss(self.model, self.method):
@@ -159,6 +173,10 @@ class _Opener:
             # The members' generators follow from NumPy's, and a later call needs other numbers.
             np.random.random()
         return ZipSource(name, sources, data.until, rewinds=self.method == "test_step")
+
+
+def _is_distributed(data: Any) -> bool:
+    return any(cls.__name__ == "DistributedDatasetInterface" for cls in type(data).__mro__)
 
 
 def _source_for(name: str, data: Any, rules: BatchRules, shuffle: bool) -> Source:

@@ -1,6 +1,7 @@
 """Calling a loss, checking what it returns, and taking its gradients."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from keras import ops
 from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.updates.replicas import Shard
-from kerasloop.utils.checks import listed
+from kerasloop.utils.checks import listed, warn
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.wrapping import patched
 
 
 @dataclasses.dataclass
@@ -52,15 +55,30 @@ def compiled_evaluation(
 ) -> Evaluation:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(shard.data)
     y_pred = _keras.forward(model, x, training)
-    loss = _keras.compiled_loss(model, x, y, y_pred, sample_weight, training)
-    objective, value, weight = shard.weigh_compiled(model, loss, y_pred, sample_weight)
+    compute = functools.partial(_keras.compiled_loss, model, x, y, y_pred, sample_weight, training)
+    loss = compute() if shard.replicas == 1 else _among_replicas(model, compute, shard)
+    objective, weight = shard.weigh_compiled(loss)
 
     def record(outputs: Any) -> dict[str, Any]:
         value, weight, y_pred = outputs
         _keras.loss_tracker(model).update_state(value, sample_weight=weight)
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    return Evaluation(dict.fromkeys(names, objective), (value, weight, y_pred), record)
+    return Evaluation(dict.fromkeys(names, objective), (loss, weight, y_pred), record)
+
+
+def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard) -> Any:
+    """Returns the compiled loss as a mean over one replica's rows."""
+    if not is_overridden(model, "compute_loss"):
+        return compute()
+    # One that was written for `fit` has divided by the number of replicas, and no trace shows that.
+    warn(
+        "Among replicas, your `compute_loss` follows the rule of `fit`: Keras's loss objects and "
+        "`super().compute_loss` are right, but any other term must be divided by the number of "
+        "replicas. A loss given as `kerasloop.Update(loss=...)` needs no such care."
+    )
+    with patched(shard, loss_scale=1 / shard.replicas):
+        return compute() * shard.replicas
 
 
 def measure(model: keras.Model, shard: Shard) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from keras import ops
 
 from kerasloop import _keras
 from kerasloop.backend import backend
+from kerasloop.data.parts import Parts, first_part
 from kerasloop.updates import losses
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.group import has_group
@@ -61,7 +62,7 @@ class UpdateStep:
         logs: dict[str, Any] = {}
         with self.planner.testing():
             with self._watching():
-                for shared, names in (plan := self.planner.for_testing(data)):
+                for shared, names in (plan := self.planner.for_testing(first_part(data))):
                     logs |= replicas.sum(functools.partial(self._test_shard, shared, names), data)
             return self._final_logs(logs, [shared for shared, _ in plan], replicas)
 
@@ -120,7 +121,7 @@ class UpdateStep:
     def _run_updates(
         self, data: Any, replicas: Replicas
     ) -> tuple[dict[str, Any], list[SharedLoss]]:
-        plan = self.planner.for_training(data)
+        plan = self.planner.for_training(first_part(data))
         self._build_optimizers(plan)
         logs: dict[str, Any] = {}
         recorded: Any = False  # Whether the compiled metrics have seen this step's batch.
@@ -214,7 +215,7 @@ class UpdateStep:
                 mean.update_state(value, sample_weight=shard.rows)
             return {}
 
-        weighed = {id(loss): shard.weigh_mean(loss) for loss in values.values()}
+        weighed = {id(loss): shard.weigh(loss) for loss in values.values()}
         objectives = {name: weighed[id(loss)] for name, loss in values.items()}
         return Evaluation(objectives, [*values.values(), *extras.values()], record)
 
@@ -233,11 +234,13 @@ class UpdateStep:
                         "The compiled metrics are not logged, since no update uses the compiled "
                         "loss and no loss calls `self.compute_metrics(x, y, y_pred)`."
                     )
-        return computed | self._model.get_metrics_result()
+        return computed | replicas.metric_results(self._model)
 
 
 def _without_trailing_none(data: Any) -> Any:
     """Gives `train_on_batch`'s `(x, None, None)` the form that the same arrays have in `fit`."""
+    if isinstance(data, Parts):
+        return Parts(data.total_rows, *map(_without_trailing_none, data.batches))
     if type(data) is tuple and len(data) == 3 and data[2] is None:
         return keras.utils.pack_x_y_sample_weight(*data)
     return data

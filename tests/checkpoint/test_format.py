@@ -29,8 +29,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from kerasloop.checkpoint import codec, schema
+from kerasloop.checkpoint import schema
 from kerasloop.checkpoint.store import Store
+from kerasloop.utils import codec
 
 FIXTURES = ROOT / "tests/fixtures"
 Place = collections.namedtuple("Place", "shard row")

@@ -9,6 +9,7 @@ from ..shared.defaults import (
     from_components,
     generator_variables,
     lifting_variables,
+    losses_of,
     probing,
     random_state,
     replica_count,

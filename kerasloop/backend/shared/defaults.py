@@ -38,11 +38,11 @@ def replica_count() -> int:
     return 1
 
 
-def _no_context(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+def _no_context(_: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-outside_step = lifting_variables = training_mode = _no_context
+losses_of = outside_step = lifting_variables = training_mode = _no_context
 
 
 def edit_error(error: BaseException, edit: Callable[[str], str]) -> None:

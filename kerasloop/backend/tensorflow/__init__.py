@@ -7,6 +7,7 @@ from .cluster import make_cluster
 from .ops import apply, gradients, input_gradients, is_eager, repeat, replica_count, row_count, when
 from .preprocessing import TaskPreprocessor as make_preprocessor
 from .probing import current_trace, probing, squared_norms
+from .replica_losses import losses_of
 from .runner import TensorFlowRunner as make_runner
 from .state import copies, extra_variables, generator_variables, snapshot
 from .tensors import composite_dtype, from_components, is_composite, sparse_tensor, to_components

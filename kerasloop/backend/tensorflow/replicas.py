@@ -1,18 +1,21 @@
-"""Sharing each global batch among the replicas of a `tf.distribute` strategy."""
+"""Running a step's parts on the replicas of a `tf.distribute` strategy, and adding them up."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from kerasloop import _keras
+from kerasloop.backend.tensorflow.replica_losses import losses_of
+from kerasloop.data.parts import Parts, bounds
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.replicas import Shard
 from kerasloop.updates.variables import metric_variables
-from kerasloop.utils.checks import warn
+from kerasloop.utils.scopes import Scope
 
 
 @dataclasses.dataclass
@@ -24,91 +27,119 @@ class StrategyReplicas:
     _source: Source
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        def total(value: Any) -> Any:
-            return None if value is None else self._strategy.reduce("SUM", value, axis=None)
+        def with_losses(shard: Shard) -> Any:
+            with losses_of(shard):
+                return function(shard)
 
-        return tf.nest.map_structure(total, self._run(function, data))
+        return self._totals(self._run(with_losses, data))
 
     def run_custom_step(self, step: Callable[[Any], Any], data: Any) -> Any:
         """Runs the user's step in each replica, as Keras would, and averages what it returns."""
-        return self.sum(lambda shard: shard.weigh_logs(step(shard.data) or {}), data)
+        logs = self._totals(self._run(lambda shard: shard.weigh_logs(step(shard.data) or {}), data))
+        return tf.nest.map_structure(tf.convert_to_tensor, logs)
+
+    def metric_results(self, model: keras.Model) -> dict[str, Any]:
+        """TensorFlow would sum each variable by itself, at each read."""
+        variables = list(filter(_is_summed, metric_variables(self._mixin.metrics()).values()))
+        totals = self._totals(self._in_replicas(lambda _: list(map(tf.identity, variables))))
+        with Scope(zip(variables, map(tf.convert_to_tensor, totals), strict=True)):
+            return model.get_metrics_result()
 
     def _run(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        rows, *others = sizes = sorted(_batch_sizes(data, self._source))
-        count = self._strategy.num_replicas_in_sync
-        # One weight for a replica's loss is right only if it has the same share of every member.
-        is_uneven = others and any(size % count for size in sizes)
-
-        def replica_index(context: tf.distribute.experimental.ValueContext) -> int:
-            return context.replica_id_in_sync_group
-
         def in_replica(index: int) -> Any:
-            if rows < count or is_uneven:
-                return self._on_copy(function, _UnevenShard(data, count, 1 / count, True), index)
-            start, stop = _bounds(rows, index, count)
-            part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, index, count), data)
-            return function(_UnevenShard(part, count, (stop - start) / rows))
+            shard = self._shard(data, index)
+            is_empty = not max(_batch_sizes(shard.data, self._source))
+            if not (is_empty or (shard.is_copy and index)):
+                return function(shard)
+            with self._uncounted():
+                result = function(shard)
+            # A mean of no rows is NaN, and so is its product with a share of 0.
+            return tf.nest.map_structure(_zeros_like, result) if is_empty else result
 
-        indices = self._strategy.experimental_distribute_values_from_function(replica_index)
-        return self._strategy.run(tf.autograph.experimental.do_not_convert(in_replica), (indices,))
+        return self._in_replicas(in_replica)
 
-    def _on_copy(self, function: Callable[[Shard], Any], shard: Shard, index: int) -> Any:
-        """Counts the batch in the first replica's metrics only."""
-        variables = list(metric_variables(self._mixin.metrics()).values()) if index else []
-        before = [tf.convert_to_tensor(variable) for variable in variables]
-        result = function(shard)
-        for variable, value in zip(variables, before, strict=True):
-            variable.assign(value)
-        return result
+    def _in_replicas(self, function: Callable[[int], Any]) -> Any:
+        indices = self._strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        return self._strategy.run(tf.autograph.experimental.do_not_convert(function), (indices,))
+
+    def _shard(self, data: Any, index: int) -> Shard:
+        count = self._strategy.num_replicas_in_sync
+        if isinstance(data, Parts):
+            part = data.batches[index % len(data.batches)]
+            (rows,) = _batch_sizes(part, self._source)
+            return _SummedShard(part, count, rows / tf.cast(data.total_rows, tf.float64))
+        rows, *others = sizes = sorted(_batch_sizes(data, self._source))
+        # One weight for a replica's loss is right only if it has the same share of every member.
+        if rows < count or (others and any(size % count for size in sizes)):
+            return _SummedShard(data, count, 1 / count, is_copy=True)
+        start, stop = bounds(rows, index, count)
+        part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, index, count), data)
+        return _SummedShard(part, count, (stop - start) / rows)
+
+    @contextlib.contextmanager
+    def _uncounted(self) -> Iterator[None]:
+        """Keeps a replica's rows out of its metrics, and a mean of none out of its moving means."""
+        layers = _keras.all_layers(self._mixin.model)
+        states = [w for layer in layers for w in _keras.never_trained_weights(layer)]
+        states = [state for state in states if keras.backend.is_float_dtype(state.dtype)]
+        held = [*states, *metric_variables(self._mixin.metrics()).values()]
+        before = {id(variable): tf.identity(variable) for variable in held}
+        yield
+        for variable in metric_variables(self._mixin.metrics()).values():
+            variable.assign(before.get(id(variable), tf.zeros(variable.shape, variable.dtype)))
+        for state in states:
+            state.assign(tf.where(tf.math.is_nan(state), before[id(state)], state))
+
+    def _totals(self, values: Any) -> Any:
+        """Returns the sums, with one batched reduction for each dtype. Each device has a copy."""
+        strategy, leaves = self._strategy, tf.nest.flatten(values)
+        by_dtype: dict[tf.DType, dict[int, Any]] = {}
+        for place, leaf in enumerate(leaves):
+            if leaf is not None:
+                terms = self._on_devices(leaf)
+                by_dtype.setdefault(terms.values[0].dtype, {})[place] = terms
+        with strategy.scope():
+            for group in by_dtype.values():
+                pairs = [(terms, terms) for terms in group.values()]
+                totals = strategy.extended.batch_reduce_to("SUM", pairs)
+                for place, total in zip(group, totals, strict=True):
+                    first = strategy.experimental_local_results(total)[0]
+                    # Keras knows a sparse gradient only by its class.
+                    leaves[place] = first if isinstance(first, tf.IndexedSlices) else total
+        return tf.nest.pack_sequence_as(values, leaves)
+
+    def _on_devices(self, value: Any) -> Any:
+        """`run` leaves a result bare if the worker has one replica, or all return one object."""
+        devices = self._strategy.extended.worker_devices
+        terms = self._strategy.experimental_local_results(value)
+
+        def term(context: tf.distribute.experimental.ValueContext) -> Any:
+            index = context.replica_id_in_sync_group % len(devices)
+            with tf.device(devices[index]):
+                return tf.identity(terms[index % len(terms)])
+
+        return self._strategy.experimental_distribute_values_from_function(term)
 
 
-@dataclasses.dataclass
-class _UnevenShard(Shard):
-    """One replica's rows of a batch that may not divide evenly."""
-
-    share: float = 1.0  # Of the batch's rows.
-    is_copy: bool = False  # The batch could not be split, and every replica has all of it.
+class _SummedShard(Shard):
+    """A shard whose logs are added to those of the others."""
 
     def weigh_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return tf.nest.map_structure(lambda log: tf.cast(log, "float32") * self.share, logs)
-
-    def weigh_compiled(self, model: keras.Model, loss: Any, y_pred: Any, weights: Any) -> Any:
-        """Keras has divided the loss by the number of replicas, as if their parts were equal."""
-        if (replicas := self.replicas) == 1:
-            return loss, loss, self.rows
-        reductions = _keras.loss_reductions(model)
-        masks = [m for m in map(_keras.mask_of, keras.tree.flatten(y_pred)) if m is not None]
-        if reductions == {"sum"} and not self.is_copy:
-            return loss, loss * replicas, tf.cast(self.rows, loss.dtype) / self.share / replicas
-        if reductions == {"sum"}:
-            added = sum(map(keras.ops.sum, model.losses)) * (replicas - 1) / replicas
-            return (loss + added) / replicas, loss + added, self.rows
-        if self.is_copy:
-            return loss, loss * replicas, self.rows
-        share: Any = self.share
-        weighted = "mean_with_sample_weight" in reductions and weights is not None
-        if len(keras.tree.flatten(y_pred)) > 1:
-            if masks or weighted or "sum" in reductions:
-                warn(
-                    "With several outputs, each replica averages masked and weighted losses over "
-                    "its own rows, so the result differs a little from that of one device."
-                )
-        elif masks or weighted:
-            share = tf.cast(_share_of_weight(masks, weights if weighted else None), loss.dtype)
-        batch_rows = tf.cast(self.rows, loss.dtype) / self.share
-        return loss * replicas * share, loss * replicas, batch_rows * share
+        return tf.nest.map_structure(lambda log: self.weigh(tf.cast(log, "float32")), logs)
 
 
-def _share_of_weight(masks: list[tf.Tensor], sample_weight: Any) -> tf.Tensor:
-    """Returns this replica's part of what the loss divides by: positions or sample weights."""
-    weight = tf.cast(masks[0], "float32") if masks else tf.ones(())
-    if sample_weight is not None:
-        sample_weight = tf.cast(keras.tree.flatten(sample_weight)[0], "float32")
-        missing = max(0, weight.shape.rank - sample_weight.shape.rank)
-        weight = weight * sample_weight[(..., *[None] * missing)]
-    local = tf.reduce_sum(weight)
-    total = tf.distribute.get_replica_context().all_reduce("SUM", local)
-    return tf.math.divide_no_nan(local, tf.stop_gradient(total))
+def _is_summed(variable: keras.Variable) -> bool:
+    value = variable.value
+    is_local = value.synchronization == tf.VariableSynchronization.ON_READ
+    return is_local and value.aggregation == tf.VariableAggregation.SUM
+
+
+def _zeros_like(value: Any) -> Any:
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(tf.zeros_like(value.values), value.indices, value.dense_shape)
+    return None if value is None else tf.zeros_like(value)
 
 
 def _batch_sizes(data: Any, source: Source) -> set[int]:
@@ -125,14 +156,10 @@ def _batch_sizes(data: Any, source: Source) -> set[int]:
     return counts
 
 
-def _bounds(rows: int, index: int, count: int) -> list[int]:
-    return [-(-rows * edge // count) for edge in (index, index + 1)]
-
-
 def _rows_of(leaf: Any, index: int, count: int) -> Any:
     if leaf is None or not leaf.shape.rank:
         return leaf
-    start, stop = _bounds(leaf.shape[0], index, count)
+    start, stop = bounds(leaf.shape[0], index, count)
     if isinstance(leaf, tf.SparseTensor):
         size = tf.concat([[stop - start], leaf.dense_shape[1:]], axis=0)
         part = tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), size)

@@ -12,6 +12,7 @@ from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_l
 from kerasloop.backend.tensorflow import _tf, building
 from kerasloop.backend.tensorflow.analysis import RANDOM_NUMBERS
 from kerasloop.backend.tensorflow.engines import EngineSelector
+from kerasloop.backend.tensorflow.replica_losses import warn_of_coupled_rows
 from kerasloop.backend.tensorflow.replicas import StrategyReplicas
 from kerasloop.backend.tensorflow.state import EagerEffects, effects_of_trace
 from kerasloop.backend.tensorflow.tensors import batch_at
@@ -19,6 +20,7 @@ from kerasloop.backend.tensorflow.traced_step import TracedStep
 from kerasloop.backend.tensorflow.traces import ShapeHistory, TraceCache, trace
 from kerasloop.checkpoint.schema import RunnerState
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
+from kerasloop.data.parts import first_part
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates import optimizers
@@ -63,7 +65,7 @@ class TensorFlowRunner:
         if block is None:
             return
         model, batch = self._model, batch_at(block, 0)
-        building.build(self._mixin, batch, self._method, eagerly=self.engine == "eager")
+        building.build(self._mixin, first_part(batch), self._method, eagerly=self.engine == "eager")
         if self.engine != "eager" and not model.built:
             # The optimizers stay unbuilt, since a callback may still freeze a layer.
             idle = wrapped(optimizers.all_optimizers(model), "apply", lambda *_, **__: None)
@@ -143,6 +145,8 @@ class TensorFlowRunner:
             replicas = StrategyReplicas(self._mixin, self._strategy, self._source)
             if is_overridden(model, self._method):
                 return replicas.run_custom_step(method, data)
+            if self._strategy.num_replicas_in_sync > 1:
+                warn_of_coupled_rows(model)
             updates = self._mixin.updates()
             return (updates.train if self._method == "train_step" else updates.test)(data, replicas)
 

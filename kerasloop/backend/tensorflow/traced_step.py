@@ -15,6 +15,7 @@ from kerasloop.backend.tensorflow.analysis import Analysis, analyse
 from kerasloop.backend.tensorflow.guards import is_good_batch, unchecked_operation
 from kerasloop.backend.tensorflow.probing import probing
 from kerasloop.data.block import MAX_BLOCK_STEPS, BatchSpec, Block, BlockSlice
+from kerasloop.data.parts import has_parts
 from kerasloop.data.structure import unflatten
 
 Step = Callable[[Any], tuple[dict[str, Any], Readings]]
@@ -71,7 +72,9 @@ class TracedStep:
     def loops(self) -> bool:
         """Whether a block is one call on the graph. Otherwise each step is."""
         # Where lengths vary, a block seldom has a second batch, and a loop is only overhead.
+        # But lengths may vary on one worker alone, and all must make the same calls.
         varies = any(None in shape[1:] for shape in self._signature.shapes)
+        varies &= not has_parts(self._signature)
         return self._signature.stacks and not (varies or self.other_names)
 
     def xla_refusal(self, block: Block) -> str | None:

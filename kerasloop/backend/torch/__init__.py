@@ -8,6 +8,7 @@ from ..shared.defaults import (
     extension_spec,
     from_components,
     lifting_variables,
+    losses_of,
     outside_step,
     probing,
     random_state,

@@ -1,21 +1,24 @@
-"""The feed for several workers."""
+"""The feed for several workers, and a source that cannot be split among them."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from kerasloop.backend.cluster import Cluster
 from kerasloop.checkpoint.schema import DataSignature, FeedState
-from kerasloop.data.block import BlockSlice
+from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.data.source import Replay
 
 
 @dataclasses.dataclass
-class SharedFeed(ResumableFeed):
+class BroadcastFeed(ResumableFeed):
     """A feed that only the chief reads, so that all workers get the same batches."""
 
     _cluster: Cluster
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return super().epoch_is_over or not self._cluster.is_chief  # Only the chief can tell.
 
     @property
     def expects_more(self) -> bool:
@@ -24,17 +27,14 @@ class SharedFeed(ResumableFeed):
     def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
         max_steps = min(self._cluster.all_gather(max_steps))
 
-        def read() -> Any:
+        def read() -> Block | None:
             batches = ResumableFeed.next(self, max_steps, seconds)
-            block = batches and batches.block.copy(batches.start, batches.stop)
-            if block:
-                block.iterator_states = []
-            return block
+            return batches and batches.block.copy(batches.start, batches.stop)
 
-        block = self._cluster.broadcast(read)
+        block = self._cluster.broadcast_block(read)
         if block is None:
             self._agree_on_exhaustion()
-        return block and BlockSlice(block, 0, block.size)
+        return BlockSlice(block, 0, block.size) if block else None
 
     def read_ahead(self, running: int, max_steps: int) -> Callable[[float], None] | None:
         return super().read_ahead(running, max_steps) if self._cluster.is_chief else None
