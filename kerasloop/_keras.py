@@ -29,6 +29,7 @@ symbolic_build = caller("_symbolic_build")  # Builds the loss and the metrics to
 compiled_loss = caller("_compute_loss")
 automatic_jit_compile = caller("_resolve_auto_jit_compile")  # What "auto" would choose.
 loss_tracker = getter("_loss_tracker")
+added_losses = getter("_losses")  # The list of what `add_loss` gave one layer in its last call.
 compiled_metrics = getter("_compile_metrics")
 # Of a layer without its sublayers: those that are state, such as moving means, not merely frozen.
 never_trained_weights = getter("_non_trainable_variables")

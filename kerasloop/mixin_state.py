@@ -57,6 +57,13 @@ class MixinState:
             self.traces[method] = function, make()
         return self.traces[method][1]
 
+    def renew_functions(self) -> None:
+        """Makes Keras's functions again for the present variables, and keeps the caches."""
+        for method, (function, cache) in self.traces.items():
+            if getattr(self.model, name := method.replace("step", "function")) is function:
+                getattr(self.model, f"make_{name}")(force=True)
+                self.traces[method] = getattr(self.model, name), cache
+
     def trackers(self) -> list[keras.Metric]:
         """Returns the means of what custom losses log, which `model.metrics` lacks."""
         return list(self.update_step.logs.trackers.values()) if self.update_step else []

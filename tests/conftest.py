@@ -5,6 +5,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool would outlive the test.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For a mesh. Other tests use the first.
 
 import contextlib
 import threading
@@ -19,6 +20,11 @@ pytest.register_assert_rewrite("fit_cases")
 collect_ignore = [
     f"backend/{name}" for name in ("tensorflow", "jax", "torch") if name != keras.config.backend()
 ]
+if keras.config.backend() == "tensorflow":  # For two replicas. Later would be too late.
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
 settings.register_profile(
     "seeded",

@@ -1,6 +1,7 @@
 """Tiny models and data, and ways to compare runs."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -332,6 +333,35 @@ def run_python(*arguments, cwd=None, prefix=(), **variables):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+@functools.cache
+def isolation():
+    """A worker's server may listen on every interface, so give it none but its own loopback."""
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return prefix
+
+
+def run_isolated(*arguments, cwd):
+    return run_python(*arguments, cwd=cwd, prefix=isolation(), no_proxy="127.0.0.1")
+
+
+@functools.cache
+def two_replicas():
+    return sys.modules["tensorflow"].distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def meshed(kind):
+    """Returns the scope of a distribution on JAX. "model" also splits the kernel of `body`."""
+    if kind != "model":
+        return keras.distribution.DataParallel().scope() if kind else contextlib.nullcontext()
+    layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((2, 2), ["rows", "units"]))
+    layouts[".*body/kernel"] = None, "units"
+    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="rows").scope()
 
 
 def in_new_process(function, *arguments, flags=(), **options):

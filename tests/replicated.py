@@ -1,9 +1,12 @@
-"""Runs for one device, two replicas or two workers. As a script: `replicated.py MODE FOLDER`."""
+"""Runs for one device, two replicas or two workers. A worker runs `replicated.py TASK FOLDER`."""
 
+import collections
 import contextlib
+import itertools
 import json
 import os
 import pathlib
+import pickle
 import signal
 import sys
 import time
@@ -14,7 +17,15 @@ import numpy as np
 import recipes
 import runs
 import tensorflow as tf
-from helpers import after_step, batches_of, regression, two_layers
+from helpers import (
+    after_step,
+    assert_close,
+    batches_of,
+    noted,
+    regression,
+    two_layers,
+    user_warnings,
+)
 from keras import layers
 from keras.optimizers import SGD, Adam
 
@@ -107,6 +118,15 @@ def eager():
     return two_layers(), {"x": X[:7], "y": Y[:7], "batch_size": 4, "engine": "eager"}
 
 
+def ignoring():
+    """Most of what is ignored is the second worker's. Its loss needs the rows of both."""
+    labels = np.where(np.arange(23) % 8 > 4, 255, np.arange(23) % 3)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=255)
+    model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), layers.Dense(3)]))
+    model.compile(SGD(0.5), loss)
+    return model, {"x": X, "y": labels, "batch_size": 8, "shuffle": False, "class_weight": {1: 2}}
+
+
 CASES = [
     uneven,
     clipped,
@@ -118,6 +138,7 @@ CASES = [
     once_a_pass,
     zipped,
     eager,
+    ignoring,
 ]
 RECORDED = [uneven, clipped, accumulating, custom_losses, masked, summed]
 
@@ -132,6 +153,15 @@ def train(case, scope=contextlib.nullcontext, inside=False):
     logs = history.history | (model.evaluate_custom(SETS, verbose=0) if case is uneven else {})
     logs |= {f"steps {key}": np.nan_to_num(v, nan=-1).tolist() for key, v in history.steps.items()}
     return {"weights": [w.tolist() for w in model.get_weights()], "history": logs}
+
+
+def assert_like_one_device(found, case):
+    alone = train(case)
+    with noted(f"In the case {case.__name__}."):
+        assert_close(found["weights"], alone["weights"], 1e-6 if case is uneven else 1e-5)
+        assert_close(found["history"], alone["history"])
+    on_paper = {clipped: [[[-1.0]]], once_a_pass: [[[2.0]] * 24]}
+    assert case not in on_paper or found["weights"] == on_paper[case]
 
 
 def stops(strategy, rank, folder):
@@ -187,36 +217,170 @@ def zip_in_two_calls(strategy, folder):
     return weights(12, folder), weights(12, None)
 
 
-def mirrored(folder):
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    results = {case.__name__: train(case, strategy.scope, inside=case is uneven) for case in CASES}
-    with contextlib.suppress(KeyboardInterrupt):
-        resumable(strategy, folder / "run", [runs.Interrupter(7)])
-    results["resumed"] = [resumable(strategy, folder / "run"), resumable(strategy, None)]
+# Who reads what
+
+
+class Noted:
+    """An array on disk, as far as kerasloop can tell. It notes the rows that are read."""
+
+    def __init__(self, array):
+        self.array, self.shape, self.dtype, self.rows = array, array.shape, array.dtype, []
+
+    def __array__(self):
+        return self[:]
+
+    def __getitem__(self, rows):
+        self.rows += np.arange(len(self.array))[rows].tolist()
+        return self.array[rows]
+
+
+def rows_read(strategy, rank):
+    """Returns the rows that this worker gathered in training. Its seed is not the other's."""
     with strategy.scope():
-        model = two_layers(optimizer={"body": SGD(0.1), "head": Adam(0.01)})
-    model.fit(X[:20], Y[:20], 4, shuffle=False, verbose=0)
-    results["fit"] = [weight.tolist() for weight in model.get_weights()]
-    return results
+        model = two_layers()
+    np.random.seed(rank)
+    x = Noted(X[:20])
+    forget = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: x.rows.clear())
+    model.fit_custom(x, Y[:20], 4, 2, 0, [forget])
+    return x.rows
+
+
+def other_arrays(scope, rank):
+    with scope(), user_warnings() as warned:
+        model = two_layers()
+        model.fit_custom(X + rank, Y, 4, shuffle=False, verbose=0)
+    return [weight.tolist() for weight in model.get_weights()], warned
+
+
+Features = collections.namedtuple("Features", "words bag grid name")
+
+
+def unusual_batches(scope):
+    """Returns the means that a step finds in batches which are no plain arrays."""
+
+    def loss(model, data, training):
+        words, bag, grid, name = data["features"]
+        assert (list(data), data["nothing"], grid.shape[1]) == (["features", "nothing"], None, 2)
+        found = {
+            "words": tf.reduce_sum(words, axis=1),
+            "bag": tf.sparse.reduce_sum(bag, axis=1),
+            "grid": tf.reduce_sum(grid.to_tensor(), axis=[1, 2]),
+            "name": tf.strings.length(name),
+        }
+        return found | {"default": tf.reduce_sum(model(tf.ones((1, 3))))}
+
+    def batches():
+        for n in (1, 2):
+            words = tf.ragged.constant([[1.0] * n, [2.0, 3.0]])
+            grid = tf.RaggedTensor.from_uniform_row_length(tf.concat([words, words], 0), 2)
+            features = Features(words, words.to_sparse(), grid, np.array(["é" * n, "\n"]))
+            yield collections.OrderedDict(features=features, nothing=None)
+
+    with scope():
+        model = two_layers(optimizer={"default": Update("sgd", loss=loss)})
+    return model.evaluate_custom(batches, verbose=0)
+
+
+SHARES = [X[:7], Y[:7]], [X[7:], Y[7:]]  # The chief's ends two steps earlier.
+
+
+def uneven_shares(strategy, folder=None, callbacks=()):
+    """Without a strategy, one device gets both workers' batches as one."""
+
+    def share(context):
+        rows = tf.data.Dataset.from_tensor_slices(tuple(SHARES[context.input_pipeline_id]))
+        return rows.batch(4).filter(lambda *_: True)  # Nobody knows its length.
+
+    def first_only(context):
+        return share(context).take(1 - context.input_pipeline_id)
+
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        model = two_layers(optimizer=Adam(0.01), metrics=["mae"])
+    if strategy:
+        data, first = map(strategy.distribute_datasets_from_function, (share, first_only))
+        whole = tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)
+        whole = strategy.experimental_distribute_dataset(whole)
+    else:
+        pairs = itertools.zip_longest(*(batches_of(*one) for one in SHARES))
+        joined = [
+            tuple(map(np.concatenate, zip(*filter(None, pair), strict=True))) for pair in pairs
+        ]
+        data, first, whole = lambda: joined, (X[:4], Y[:4]), lambda: batches_of(X, Y, 6)
+    history = model.fit_custom(
+        data,
+        epochs=3,
+        verbose=0,
+        callbacks=callbacks,
+        validation_data={"shares": data, "first": first, "whole": whole},
+        checkpoint=folder,
+        engine="graph",
+    )
+    return runs.outcome(model, history)
+
+
+def varying_lengths(strategy):
+    """Only the second worker's batches vary in length, so the two trace differently."""
+
+    def share(context):
+        lengths = [2, 3, 3, 3, 3, 4] if context.input_pipeline_id else [2] * 6
+        rows = tf.data.Dataset.from_tensor_slices(lengths)
+        return rows.map(lambda n: (tf.ones((2, n, 1)), tf.fill((2, n, 1), float(n)))).repeat()
+
+    with strategy.scope():
+        model = kerasloop.mix_in(keras.Sequential([keras.Input((None, 1)), layers.Rescaling(0)]))
+        model.compile(loss="mae")
+    data = strategy.distribute_datasets_from_function(share)
+    return model.evaluate_custom(data, steps=30, verbose=0)["loss"]
+
+
+def failing_share(strategy):
+    def share(context):
+        divisors = tf.data.Dataset.from_tensor_slices([1, 1 - context.input_pipeline_id])
+        return divisors.map(lambda n: (X[: 2 // n], Y[:2]))
+
+    with strategy.scope():
+        model = two_layers()
+    try:
+        model.fit_custom(strategy.distribute_datasets_from_function(share), verbose=0)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def sharing(strategy, rank, folder):
+    resumed = []
+    for stop in (3, 5):  # After the chief's share has ended, and before.
+        with contextlib.suppress(KeyboardInterrupt):
+            uneven_shares(strategy, folder / str(stop), callbacks=[runs.Interrupter(stop)])
+        resumed.append(uneven_shares(strategy, folder / str(stop)))
+    return {
+        "rows": rows_read(strategy, rank),
+        "other arrays": other_arrays(strategy.scope, rank),
+        "unusual": unusual_batches(strategy.scope),
+        "failing": failing_share(strategy),
+        "unbroken": uneven_shares(strategy),
+        "resumed": resumed,
+        "varying": varying_lengths(strategy),
+    }
 
 
 def worker(folder, task):
     rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    pickle.load = pickle.loads = pickle.Unpickler = None  # Nothing that a peer sends may get there.
     if task == "cases":
         results = {case.__name__: train(case, strategy.scope) for case in CASES}
         results["zip"] = zip_in_two_calls(strategy, folder / "zip")
         return results | {"stops": stops(strategy, rank, folder)}
+    if task == "sharing":
+        return sharing(strategy, rank, folder)
     if task == "finish":
-        return [resumable(strategy, folder / "run"), resumable(strategy, None)]
+        steps = []
+        released = resumable(strategy, folder / "released", [after_step(steps.append)])
+        return resumable(strategy, folder / "run"), resumable(strategy, None), released, len(steps)
     stopper = runs.Interrupter(3, number=getattr(signal, task))
     tell = after_step(lambda batch: print("step", batch, flush=True) or time.sleep(0.05))
     return resumable(strategy, folder / "run", [tell, *[stopper] * rank])
 
 
 if __name__ == "__main__":
-    mode, root = sys.argv[1], pathlib.Path(sys.argv[2])
-    result = mirrored(root) if mode == "mirrored" else worker(root, mode)
-    print("RESULT", json.dumps(result), flush=True)
+    print("RESULT", json.dumps(worker(pathlib.Path(sys.argv[2]), sys.argv[1])), flush=True)

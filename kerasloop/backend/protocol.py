@@ -60,7 +60,7 @@ class Backend(Protocol):
     def replica_count(self) -> int:
         """Returns among how many replicas Keras has split the batch of the running step."""
 
-    def losses_of(self, shard: Shard) -> AbstractContextManager[Any]:
+    def losses_of(self, model: keras.Model, shard: Shard) -> AbstractContextManager[Any]:
         """Makes Keras's losses in this replica add up, by its share, to those of one device."""
 
     # Looking into a step

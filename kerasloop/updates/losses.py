@@ -57,14 +57,13 @@ def compiled_evaluation(
     y_pred = _keras.forward(model, x, training)
     compute = functools.partial(_keras.compiled_loss, model, x, y, y_pred, sample_weight, training)
     loss = compute() if shard.replicas == 1 else _among_replicas(model, compute, shard)
-    objective, weight = shard.weigh_compiled(loss)
 
     def record(outputs: Any) -> dict[str, Any]:
-        value, weight, y_pred = outputs
-        _keras.loss_tracker(model).update_state(value, sample_weight=weight)
+        loss, y_pred = outputs
+        _keras.loss_tracker(model).update_state(loss, sample_weight=shard.rows)
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    return Evaluation(dict.fromkeys(names, objective), (loss, weight, y_pred), record)
+    return Evaluation(dict.fromkeys(names, shard.weigh_compiled(loss)), (loss, y_pred), record)
 
 
 def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard) -> Any:

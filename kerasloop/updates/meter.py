@@ -75,7 +75,7 @@ class Meter:
         if not self.mode:
             return {}
         measures = self._of_update(member.name, member.optimizer, gradients, member.variables)
-        return {self.loss_key(member.name): loss} | measures
+        return {self.loss_key(member.name): _mean(loss)} | measures
 
     def filled(self, members: Iterable[Member], value: float) -> Measures:
         """Returns what `measure` would for these, with one value for all."""

@@ -1,5 +1,6 @@
 """How the step sees the replicas among which a batch is split."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -33,13 +34,13 @@ class Shard:
         """Returns what `Replicas.sum` turns into the batch's logs."""
         return logs
 
-    def weigh_compiled(self, loss: Any) -> tuple[Any, Any]:
-        """Returns the objective, and the loss's weight in the epoch's mean."""
-        if self.replicas == 1 or self.is_copy or not len(loss.shape):
-            return self.weigh(loss), self.rows
-        # The gradient of an unreduced loss is that of its sum, and each entry weighs a batch.
-        rows, share = (ops.cast(value, loss.dtype) for value in (self.rows, self.share))
-        return loss, ops.divide_no_nan(rows, share)
+    def weigh_compiled(self, loss: Any) -> Any:
+        """The gradient of a loss without a reduction is that of its sum, which needs no weight."""
+        return loss if len(loss.shape) and not self.is_copy else self.weigh(loss)
+
+    def losses(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds whatever computes the model's losses on these rows."""
+        return contextlib.nullcontext() if self.replicas == 1 else backend().losses_of(model, self)
 
 
 class Replicas(Protocol):
@@ -56,10 +57,8 @@ class SingleReplica:
     """The replica in which the step already runs: the only device, or one under Keras's `fit`."""
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        if (count := backend().replica_count()) == 1:
-            return function(Shard(data))
-        with backend().losses_of(shard := Shard(data, count, 1 / count)):
-            return function(shard)
+        count = backend().replica_count()
+        return function(Shard(data, count, 1 / count))
 
     def metric_results(self, model: keras.Model) -> dict[str, Any]:
         return model.get_metrics_result()

@@ -181,8 +181,9 @@ class UpdateStep:
 
     def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any, Any]:
         evaluate = functools.partial(self._evaluate, shared, shared.names, shard, True)
-        record, objectives, gradients = losses.gradients(shared.members, evaluate)
-        logs = shard.weigh_logs(_when(records, record, {}) or {})
+        with shard.losses(self._model):
+            record, objectives, gradients = losses.gradients(shared.members, evaluate)
+            logs = shard.weigh_logs(_when(records, record, {}) or {})
         return self._meter.losses(objectives), gradients, logs
 
     def _apply(self, member: Member, loss: Any, gradients: list[Any]) -> Measures:
@@ -193,10 +194,11 @@ class UpdateStep:
         return measures
 
     def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
-        if self.planner.tests_only_metrics:
-            return losses.measure(self._model, shard)
-        _, outputs, record = self._evaluate(shared, names, shard, False)
-        return shard.weigh_logs(record(outputs))
+        with shard.losses(self._model):
+            if self.planner.tests_only_metrics:
+                return losses.measure(self._model, shard)
+            _, outputs, record = self._evaluate(shared, names, shard, False)
+            return shard.weigh_logs(record(outputs))
 
     def _evaluate(
         self, shared: SharedLoss, names: list[str], shard: Shard, training: bool

@@ -16,12 +16,12 @@ def dataset(length):
     return tf.data.Dataset.from_tensor_slices((rows, rows)).batch(2)
 
 
-def test_an_endless_an_empty_and_a_distributed_dataset_are_refused():
+def test_an_endless_an_empty_and_another_strategys_dataset_are_refused():
     distributed = tf.distribute.OneDeviceStrategy("CPU:0").experimental_distribute_dataset
     for data, message in [
         (dataset(2).repeat(), "endless, so `steps_per_epoch`"),
         (dataset(2).take(0), "it is empty"),
-        (distributed(dataset(2)), "Received a distributed dataset"),
+        (distributed(dataset(2)), "not made in the scope of that strategy"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             Tape().fit_custom(data, verbose=0)

@@ -21,8 +21,8 @@ from ..shared.preprocessing import EagerPreprocessor as make_preprocessor
 from .building import build_before_fit, build_by_calling, outside_step
 from .control import repeat, when
 from .ops import apply, current_trace, gradients, input_gradients, is_eager, squared_norms
+from .placement import make_cluster
 from .runner import JaxRunner as make_runner
-from .runner import make_cluster
 from .state import call_step, snapshot
 from .tensors import composite_dtype, is_composite, sparse_tensor, to_components
 

@@ -1,5 +1,6 @@
 """The runner for JAX."""
 
+import functools
 import time
 from typing import Any
 
@@ -8,8 +9,8 @@ import keras
 import numpy as np
 
 from kerasloop import _keras
-from kerasloop.backend.cluster import Cluster
 from kerasloop.backend.jax import tensors
+from kerasloop.backend.jax.placement import Placement
 from kerasloop.backend.jax.state import assign
 from kerasloop.backend.jax.traced_step import Step, TracedStep
 from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings
@@ -21,19 +22,6 @@ from kerasloop.utils.checks import warn
 
 _QUIET_COMPILES = 5  # For one source in one call.
 _MOST_TRACES = 4  # One may build layers, the next optimizers, and the next find outside variables.
-
-
-def make_cluster(model: keras.Model) -> Cluster:
-    if jax.process_count() > 1 or keras.distribution.distribution() is not None:
-        raise ValueError(
-            "On JAX, `fit_custom` trains in one process on one device. It cannot run on several "
-            "hosts, or under `keras.distribution`."
-        )
-    if _keras.JAX_STEP_NEEDS_FIT:
-        raise RuntimeError(f"On JAX, `fit_custom` needs Keras 3.12. This is {keras.__version__}.")
-    if keras.config.is_nnx_enabled():
-        raise ValueError("`fit_custom` does not support Flax NNX. Unset `KERAS_NNX_ENABLED`.")
-    return Cluster(1)
 
 
 class JaxRunner(BaseRunner):
@@ -98,30 +86,40 @@ class JaxRunner(BaseRunner):
         return sorted_effects([], [(v.path, v) for v in self._read or [] if id(v) not in held])
 
     def _batch_at(self, block: Block, index: int) -> Any:
-        return unflatten(block.spec.structure, iter(tensors.leaves_at(block, index, self._source)))
+        return unflatten(block.spec.structure, iter(self._leaves_at(block, index)))
+
+    def _leaves_at(self, block: Block, index: int) -> list[Any]:
+        return tensors.leaves_at(block, index, self._source, self._placement)
+
+    @functools.cached_property
+    def _placement(self) -> Placement:
+        return Placement.of(self._model)
 
     def _inputs(self, traced: TracedStep, block: Block, index: int) -> list[Any]:
         if traced.loops:
-            return tensors.stacked(block, self._source)
-        return tensors.leaves_at(block, index, self._source)
+            return tensors.stacked(block, self._source, self._placement)
+        return self._leaves_at(block, index)
 
     def _trace(self, block: Block, index: int) -> TracedStep:
         """Returns the trace for such batches. One that made variables is thrown away."""
         cache = self._cache(block, index)
         entries = tuple(c[index].nse for c in block.columns if tensors.is_composite(c[index]))
-        traced = cache.get(key := (block.spec, entries, self.probe and self.probe.mode))
+        key = block.spec, entries, self.probe and self.probe.mode, self._placement
+        traced = cache.get(key)
         if traced is None or not traced.step.is_current():  # `fit` would trace again too.
             traced = cache[key] = self._new_trace(block, index)
             self._count_compile()
+            if self._placement.distribution:  # They hold a layout for each variable, for `fit`.
+                self._mixin.renew_functions()
         self._note_read(traced.step.read)
         return traced
 
     def _new_trace(self, block: Block, index: int) -> TracedStep:
-        leaves, read = tensors.leaves_at(block, index, self._source), self._read or []
+        leaves, read = self._leaves_at(block, index), self._read or []
         for _ in range(_MOST_TRACES):
             with self._checking_scaling():
                 step = Step(self._model, self._method, self.probe, read)
-                traced = TracedStep(step, block.spec, leaves)
+                traced = TracedStep(step, block.spec, leaves, self._placement)
             mark_built(self._model)
             if step.is_current() and not step.unmapped:
                 return traced

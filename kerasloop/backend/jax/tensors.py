@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
+from kerasloop.backend.jax.placement import Placement
 from kerasloop.backend.shared.runner import has_strings, strings_error
 from kerasloop.data.block import Block
 from kerasloop.data.source import Source
@@ -38,20 +39,24 @@ def traced_batch(structure: Structure, leaves: list[Any]) -> Any:
     return jax.tree.map(lambda leaf: leaf, unflatten(structure, iter(leaves)))
 
 
-def leaves_at(block: Block, index: int, source: Source) -> list[Any]:
+def leaves_at(block: Block, index: int, source: Source, placement: Placement) -> list[Any]:
     """Returns the leaves of one batch, on the device."""
     if index not in block.tensors:
         leaves = [column[index : index + 1] for column in block.columns]
-        leaves = [c[0] if isinstance(c, list) else _put(_narrowed(c, source)[0]) for c in leaves]
+        leaves = [
+            c[0] if isinstance(c, list) else _put(_narrowed(c, source)[0], placement, False)
+            for c in leaves
+        ]
         block.tensors = {key: t for key, t in block.tensors.items() if key == "columns"}
         block.tensors[index] = leaves
     return block.tensors[index]
 
 
-def stacked(block: Block, source: Source) -> list[jax.Array]:
+def stacked(block: Block, source: Source, placement: Placement) -> list[jax.Array]:
     """Returns the block's columns on the device, always with the length of its capacity."""
     if "columns" not in block.tensors:
-        block.tensors["columns"] = [_put(_padded(c, block, source)) for c in block.columns]
+        columns = (_padded(column, block, source) for column in block.columns)
+        block.tensors["columns"] = [_put(column, placement, True) for column in columns]
     return block.tensors["columns"]
 
 
@@ -80,5 +85,8 @@ def _narrowed(batches: np.ndarray, source: Source) -> np.ndarray:
     return narrow
 
 
-def _put(array: np.ndarray) -> jax.Array:
-    return jax.device_put(array) if array.itemsize < 8 else jnp.asarray(array, array.dtype)
+def _put(array: np.ndarray, placement: Placement, is_stacked: bool) -> jax.Array:
+    sharding = placement.of_batch(array.shape[is_stacked:], is_stacked)
+    if array.itemsize < 8:
+        return jax.device_put(array, sharding)
+    return jnp.asarray(array, array.dtype, device=sharding)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from kerasloop.backend.jax.analysis import suits_loop
+from kerasloop.backend.jax.placement import Placement
 from kerasloop.backend.jax.state import (
     Watch,
     assign,
@@ -98,8 +99,11 @@ class Step:
 class TracedStep:
     """One trace of a step, and the compiled call that runs it on the batches of a block."""
 
-    def __init__(self, step: Step, spec: BatchSpec, leaves: list[Any]) -> None:
+    def __init__(
+        self, step: Step, spec: BatchSpec, leaves: list[Any], placement: Placement
+    ) -> None:
         self.step = step
+        self._placement = placement
         self._capacity = spec.capacity
         self._jaxpr, self._outputs = jax.make_jaxpr(
             lambda values, read, leaves: step(values, read, traced_batch(spec.structure, leaves)),
@@ -110,6 +114,7 @@ class TracedStep:
         is_brief = sum(log.size for log in jax.tree.leaves(logs)) <= _MOST_LOGGED_NUMBERS
         self.loops = spec.capacity > 1 and is_brief and suits_loop(self._jaxpr)
         self._compiled: Any = None
+        self._shardings: tuple[Any, ...] = ()  # Of the step's `values`, on a mesh.
 
     @property
     def is_compiled(self) -> bool:
@@ -122,15 +127,27 @@ class TracedStep:
         """
         control = np.array([start, stop, halts], np.int32)
         if not self.is_compiled:
-            function = jax.jit(self._loop if self.loops else self._once, donate_argnums=0)
-            self._compiled = function.lower(*self.step.values(), inputs, control).compile()
+            self._compile(inputs, control)
 
         def launch() -> Any:
-            values, result = self._compiled(*_donatable(*self.step.values()), inputs, control)
+            values, result = self._compiled(*_donatable(*self._placed_values()), inputs, control)
             assign(self.step.variables, values)
             return result
 
         return launch
+
+    def _compile(self, inputs: list[Any], control: np.ndarray) -> None:
+        """The new state gets the layouts of the old, or XLA would choose its own."""
+        options = {}
+        if self._placement.mesh is not None:
+            self._shardings = tuple(map(self._placement.of_values, self.step.values()))
+            options["out_shardings"] = self._shardings[0], self._placement.of_batch((), False)
+        function = jax.jit(self._loop if self.loops else self._once, donate_argnums=0, **options)
+        self._compiled = function.lower(*self._placed_values(), inputs, control).compile()
+
+    def _placed_values(self) -> tuple[list[Any], list[Any]]:
+        values = self.step.values()
+        return jax.device_put(values, self._shardings) if self._shardings else values
 
     def _call(self, *arguments: Any) -> Any:
         outputs = jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(arguments))

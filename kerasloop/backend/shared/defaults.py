@@ -38,7 +38,7 @@ def replica_count() -> int:
     return 1
 
 
-def _no_context(_: Any) -> contextlib.AbstractContextManager[Any]:
+def _no_context(*_: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 

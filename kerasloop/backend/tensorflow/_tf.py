@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasloop.utils.private import Private, attribute, getter
+from kerasloop.utils.wrapping import wrapped
 
 _FRAMEWORK = "tensorflow.python.framework"
 _gradient_function = Private(f"{_FRAMEWORK}.ops:get_gradient_function")
@@ -97,6 +98,13 @@ def xla_context() -> Iterator[None]:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without checking the arguments, which costs more than a step."""
     return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
+
+
+def gradients_are_summed(optimizers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """Skips their own sum, which would pass every device the first one's copy of a gradient."""
+    for optimizer in optimizers:
+        attribute(optimizer, "_all_reduce_sum_gradients")
+    return wrapped(optimizers, "_all_reduce_sum_gradients", lambda _, pairs: pairs)
 
 
 def edit_error(error: BaseException, edit: Callable[[str], str]) -> None:

@@ -27,7 +27,9 @@ _patches = contextlib.ExitStack()  # In place while any replica runs.
 
 
 @contextlib.contextmanager
-def losses_of(shard: Shard) -> Iterator[None]:
+def losses_of(model: keras.Model, shard: Shard) -> Iterator[None]:
+    _warn_of_differences(model)
+    meeting = functools.partial(_keeping_added_losses, model)
     if not _running:
         module = _keras.losses_module.target
         for name, stand_in in _STAND_INS.items():
@@ -35,19 +37,29 @@ def losses_of(shard: Shard) -> Iterator[None]:
             _patches.enter_context(wrapped([module], name, functools.partial(_dispatch, stand_in)))
     _running[threading.get_ident()] = shard, tf.compat.v1.get_default_graph()
     try:
-        yield
+        with wrapped([tf.distribute.get_replica_context()], "merge_call", meeting):
+            yield
     finally:
         del _running[threading.get_ident()]
         if not _running:
             _patches.close()
 
 
-def warn_of_coupled_rows(model: keras.Model) -> None:
+def _keeping_added_losses(model: keras.Model, merge_call: Any, *args: Any, **kwargs: Any) -> Any:
+    """The other replicas run while this one waits for them, and all share the layers' lists."""
+    lists = list(map(_keras.added_losses, _keras.all_layers(model)))
+    copies = list(map(list, lists))
+    result = merge_call(*args, **kwargs)
+    for losses, copy in zip(lists, copies, strict=True):
+        losses[:] = copy
+    return result
+
+
+def _warn_of_differences(model: keras.Model) -> None:
     """Warns of the built-in losses that depend on how a batch is split, and do not show it."""
-    circle = keras.losses.Circle, keras.losses.circle
     for loss in keras.tree.flatten(_keras.loss_as_given(model)[0]):
         loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-        if isinstance(loss, circle[0]) or loss is circle[1]:
+        if isinstance(loss, keras.losses.Circle) or loss is keras.losses.circle:
             warn(
                 "The circle loss compares each row only with those of its own replica, so training "
                 "differs from that on one device."

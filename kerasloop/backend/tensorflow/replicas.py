@@ -9,7 +9,6 @@ import keras
 import tensorflow as tf
 
 from kerasloop import _keras
-from kerasloop.backend.tensorflow.replica_losses import losses_of
 from kerasloop.data.parts import Parts, bounds
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
@@ -27,22 +26,20 @@ class StrategyReplicas:
     _source: Source
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        def with_losses(shard: Shard) -> Any:
-            with losses_of(shard):
-                return function(shard)
-
-        return self._totals(self._run(with_losses, data))
+        return self._totals(self._run(function, data))
 
     def run_custom_step(self, step: Callable[[Any], Any], data: Any) -> Any:
         """Runs the user's step in each replica, as Keras would, and averages what it returns."""
-        logs = self._totals(self._run(lambda shard: shard.weigh_logs(step(shard.data) or {}), data))
-        return tf.nest.map_structure(tf.convert_to_tensor, logs)
+        return self.sum(lambda shard: shard.weigh_logs(step(shard.data) or {}), data)
+
+    def on_first_device(self, totals: Any) -> Any:
+        return self._strategy.experimental_local_results(totals)[0]
 
     def metric_results(self, model: keras.Model) -> dict[str, Any]:
         """TensorFlow would sum each variable by itself, at each read."""
         variables = list(filter(_is_summed, metric_variables(self._mixin.metrics()).values()))
         totals = self._totals(self._in_replicas(lambda _: list(map(tf.identity, variables))))
-        with Scope(zip(variables, map(tf.convert_to_tensor, totals), strict=True)):
+        with Scope(zip(variables, self.on_first_device(totals), strict=True)):
             return model.get_metrics_result()
 
     def _run(self, function: Callable[[Shard], Any], data: Any) -> Any:
@@ -105,7 +102,7 @@ class StrategyReplicas:
                 pairs = [(terms, terms) for terms in group.values()]
                 totals = strategy.extended.batch_reduce_to("SUM", pairs)
                 for place, total in zip(group, totals, strict=True):
-                    first = strategy.experimental_local_results(total)[0]
+                    first = self.on_first_device(total)
                     # Keras knows a sparse gradient only by its class.
                     leaves[place] = first if isinstance(first, tf.IndexedSlices) else total
         return tf.nest.pack_sequence_as(values, leaves)

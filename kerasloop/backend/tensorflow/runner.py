@@ -12,7 +12,6 @@ from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_l
 from kerasloop.backend.tensorflow import _tf, building
 from kerasloop.backend.tensorflow.analysis import RANDOM_NUMBERS
 from kerasloop.backend.tensorflow.engines import EngineSelector
-from kerasloop.backend.tensorflow.replica_losses import warn_of_coupled_rows
 from kerasloop.backend.tensorflow.replicas import StrategyReplicas
 from kerasloop.backend.tensorflow.state import EagerEffects, effects_of_trace
 from kerasloop.backend.tensorflow.tensors import batch_at
@@ -144,11 +143,11 @@ class TensorFlowRunner:
                 return method(data)
             replicas = StrategyReplicas(self._mixin, self._strategy, self._source)
             if is_overridden(model, self._method):
-                return replicas.run_custom_step(method, data)
-            if self._strategy.num_replicas_in_sync > 1:
-                warn_of_coupled_rows(model)
+                return replicas.on_first_device(replicas.run_custom_step(method, data))
             updates = self._mixin.updates()
-            return (updates.train if self._method == "train_step" else updates.test)(data, replicas)
+            step = updates.train if self._method == "train_step" else updates.test
+            with _tf.gradients_are_summed(optimizers.all_optimizers(model)):
+                return replicas.on_first_device(step(data, replicas))
 
     def _probed_step(self, data: Any) -> tuple[dict[str, Any], Readings]:
         return (self.probe or no_probe)(lambda: flat_logs(self._step(data)))

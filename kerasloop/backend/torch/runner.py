@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -25,13 +26,19 @@ from kerasloop.utils.introspection import is_overridden
 
 
 def make_cluster(model: keras.Model) -> Cluster:
-    has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if has_peers or keras.distribution.distribution() is not None:
-        raise ValueError(
-            "On PyTorch, `fit_custom` trains in one process on one device. It cannot run under "
-            "`torch.distributed` or `keras.distribution`."
-        )
-    return Cluster(1)
+    # `torchrun` sets this. Without a process group, each process would train a model of its own.
+    if (processes := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        cause = f"as one of several PyTorch processes, which WORLD_SIZE={processes} announces"
+    elif torch.distributed.is_available() and torch.distributed.is_initialized():
+        cause = "under `torch.distributed`, whose processes it would not keep in step"
+    elif keras.distribution.distribution() is not None:
+        cause = "under `keras.distribution`"
+    else:
+        return Cluster(1)
+    raise ValueError(
+        f"On PyTorch, `fit_custom` trains in one process on one device. It cannot run {cause}. "
+        "Use `fit`, or the backend tensorflow or jax."
+    )
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 from adversarial import wgan
 from fit_cases import assert_trains_as_in_fit, of_class
 from helpers import BACKEND, ENGINES, Tape, assert_close, only_on, regression, two_layers, values
-from native import CustomStep, library
+from native import CustomStep
 
 import kerasloop
 
@@ -60,26 +60,6 @@ def test_ragged_batches_are_refused_by_name():
     rows = tf.data.Dataset.from_tensors(tf.ragged.constant([[1.0], [2.0, 3.0]]))
     with pytest.raises(TypeError, match="ragged tensor needs the backend tensorflow"):
         Tape().fit_custom(rows)
-
-
-def test_a_distribution_is_refused_by_name(tmp_path):
-    model = two_layers()
-    if BACKEND == "jax":
-        with (
-            keras.distribution.DataParallel().scope(),
-            pytest.raises(ValueError, match="one device"),
-        ):
-            model.fit_custom(X, Y)
-        return
-    store = library.distributed.FileStore(str(tmp_path / "store"), 1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        library.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        with pytest.raises(ValueError, match="one device"):
-            model.fit_custom(X, Y)
-    finally:
-        library.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("engine", ENGINES)

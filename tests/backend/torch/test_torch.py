@@ -210,3 +210,19 @@ def test_torch_compile_trains_as_the_eager_engine_does_and_resumes(tmp_path, mak
     resumed = train("auto", 2, tmp_path)
     assert resumed[1].engine == "compile"
     assert_close(resumed, train("eager", 2), tolerance=1e-4)
+
+
+def test_several_processes_are_refused_by_name(tmp_path, monkeypatch):
+    model = two_layers()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match=r"under `torch\.distributed`"):
+            model.fit_custom(X, Y)
+    finally:
+        torch.distributed.destroy_process_group()
+    monkeypatch.setenv("WORLD_SIZE", "2")  # As `torchrun` does.
+    for call in (model.fit_custom, model.evaluate_custom):
+        with pytest.raises(ValueError, match="several PyTorch processes"):
+            call(X, Y)
