@@ -336,7 +336,7 @@ def varying_lengths(strategy):
 def failing_share(strategy):
     def share(context):
         divisors = tf.data.Dataset.from_tensor_slices([1, 1 - context.input_pipeline_id])
-        return divisors.map(lambda n: (X[: 2 // n], Y[:2]))
+        return divisors.map(lambda n: (X[:2] * tf.cast(1 // n, "float32"), Y[:2]))
 
     with strategy.scope():
         model = two_layers()

@@ -19,6 +19,7 @@ class Shard:
     replicas: int = 1
     share: Any = 1  # Of the batch's rows. A number, or a float64 tensor.
     is_copy: bool = False  # The batch could not be split, and every replica has all of it.
+    is_empty: bool = False  # It has no rows of the batch, and `data` may be made up.
     loss_scale: float = 1  # By which Keras's losses are multiplied.
 
     @property

@@ -105,8 +105,9 @@ def _reduced(
     # Replicas cannot meet inside a branch or a loop.
     if divisor is None or tf.compat.v1.get_default_graph() is not trace:
         return loss
-    total = tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(divisor))
-    return loss * ops.divide_no_nan(tf.stop_gradient(divisor), total * share)
+    divisor = tf.zeros_like(divisor) if shard.is_empty else tf.stop_gradient(divisor)
+    total = tf.distribute.get_replica_context().all_reduce("SUM", divisor)
+    return loss * ops.divide_no_nan(divisor, total * share)
 
 
 def _divisor(sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> tf.Tensor | None:

@@ -26,11 +26,12 @@ class StrategyReplicas:
     _source: Source
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        return self._totals(self._run(function, data))
+        return self._run(function, data, pads=True)
 
     def run_custom_step(self, step: Callable[[Any], Any], data: Any) -> Any:
         """Runs the user's step in each replica, as Keras would, and averages what it returns."""
-        return self.sum(lambda shard: shard.weigh_logs(step(shard.data) or {}), data)
+        # It sums its own gradients, so it must see no made-up row.
+        return self._run(lambda shard: shard.weigh_logs(step(shard.data) or {}), data, pads=False)
 
     def on_first_device(self, totals: Any) -> Any:
         return self._strategy.experimental_local_results(totals)[0]
@@ -42,18 +43,14 @@ class StrategyReplicas:
         with Scope(zip(variables, self.on_first_device(totals), strict=True)):
             return model.get_metrics_result()
 
-    def _run(self, function: Callable[[Shard], Any], data: Any) -> Any:
+    def _run(self, function: Callable[[Shard], Any], data: Any, pads: bool) -> Any:
         def in_replica(index: int) -> Any:
-            shard = self._shard(data, index)
-            is_empty = not max(_batch_sizes(shard.data, self._source))
-            if not (is_empty or (shard.is_copy and index)):
+            if (shard := self._shard(data, index)).is_empty:
+                return self._without_rows(function, shard, pads)
+            with self._uncounted([]) if shard.is_copy and index else contextlib.nullcontext():
                 return function(shard)
-            with self._uncounted():
-                result = function(shard)
-            # A mean of no rows is NaN, and so is its product with a share of 0.
-            return tf.nest.map_structure(_zeros_like, result) if is_empty else result
 
-        return self._in_replicas(in_replica)
+        return self._totals(self._in_replicas(in_replica))
 
     def _in_replicas(self, function: Callable[[int], Any]) -> Any:
         indices = self._strategy.experimental_distribute_values_from_function(
@@ -66,7 +63,8 @@ class StrategyReplicas:
         if isinstance(data, Parts):
             part = data.batches[index % len(data.batches)]
             (rows,) = _batch_sizes(part, self._source)
-            return _SummedShard(part, count, rows / tf.cast(data.total_rows, tf.float64))
+            share = rows / tf.cast(data.total_rows, tf.float64)
+            return _SummedShard(part, count, share, is_empty=not rows)
         rows, *others = sizes = sorted(_batch_sizes(data, self._source))
         # One weight for a replica's loss is right only if it has the same share of every member.
         if rows < count or (others and any(size % count for size in sizes)):
@@ -75,19 +73,28 @@ class StrategyReplicas:
         part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, index, count), data)
         return _SummedShard(part, count, (stop - start) / rows)
 
-    @contextlib.contextmanager
-    def _uncounted(self) -> Iterator[None]:
-        """Keeps a replica's rows out of its metrics, and a mean of none out of its moving means."""
+    def _without_rows(self, function: Callable[[Shard], Any], shard: Shard, pads: bool) -> Any:
+        """Runs a replica that has no rows, since the others wait for it, and returns zeros."""
         layers = _keras.all_layers(self._mixin.model)
-        states = [w for layer in layers for w in _keras.never_trained_weights(layer)]
-        states = [state for state in states if keras.backend.is_float_dtype(state.dtype)]
-        held = [*states, *metric_variables(self._mixin.metrics()).values()]
-        before = {id(variable): tf.identity(variable) for variable in held}
+        local = [layer for layer in layers if not getattr(layer, "synchronized", False)]
+        # Some layers fail on no rows. But a synchronized one would count a made-up row.
+        if pads and len(local) == len(layers):
+            shard.data = tf.nest.map_structure(_row_of_zeros, shard.data)
+        states = (state for layer in local for state in _keras.never_trained_weights(layer))
+        with self._uncounted([s for s in states if keras.backend.is_float_dtype(s.dtype)]):
+            return tf.nest.map_structure(_zeros_like, function(shard))
+
+    @contextlib.contextmanager
+    def _uncounted(self, states: list[keras.Variable]) -> Iterator[None]:
+        """Puts back this replica's copy of the states and the metrics, even of a new metric."""
+
+        def variables() -> list[keras.Variable]:
+            return [*states, *metric_variables(self._mixin.metrics()).values()]
+
+        before = {id(variable): tf.identity(variable) for variable in variables()}
         yield
-        for variable in metric_variables(self._mixin.metrics()).values():
+        for variable in variables():
             variable.assign(before.get(id(variable), tf.zeros(variable.shape, variable.dtype)))
-        for state in states:
-            state.assign(tf.where(tf.math.is_nan(state), before[id(state)], state))
 
     def _totals(self, values: Any) -> Any:
         """Returns the sums, with one batched reduction for each dtype. Each device has a copy."""
@@ -131,6 +138,19 @@ def _is_summed(variable: keras.Variable) -> bool:
     value = variable.value
     is_local = value.synchronization == tf.VariableSynchronization.ON_READ
     return is_local and value.aggregation == tf.VariableAggregation.SUM
+
+
+def _row_of_zeros(leaf: Any) -> Any:
+    if leaf is None or not leaf.shape.rank:
+        return leaf
+    if isinstance(leaf, tf.RaggedTensor):
+        return tf.RaggedTensor.from_row_splits(leaf.values, tf.pad(leaf.row_splits, [[0, 1]]))
+    if isinstance(leaf, tf.SparseTensor):
+        row = tf.sparse.reset_shape(leaf, tf.concat([[1], leaf.dense_shape[1:]], axis=0))
+    else:
+        row = tf.zeros(tf.concat([[1], tf.shape(leaf)[1:]], axis=0), leaf.dtype)
+    row.set_shape([1, *leaf.shape[1:]])
+    return row
 
 
 def _zeros_like(value: Any) -> Any:

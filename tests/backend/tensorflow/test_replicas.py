@@ -233,12 +233,14 @@ def test_a_distributed_dataset_trains_as_its_global_batches_do(kind):
     assert_close(model, alone)
 
 
-@pytest.mark.parametrize("engine", ["graph", "eager"])
-def test_a_replica_without_rows_adds_nothing(engine):
+@pytest.mark.parametrize(("engine", "synchronized"), [("graph", True), ("eager", False)])
+def test_a_replica_without_rows_adds_nothing(engine, synchronized):
+    """Keras's eager maximum fails on no rows, and a synchronized layer would count any row."""
+
     def trained(scope, data):
         keras.utils.set_random_seed(0)
         with scope():
-            norms = [layers.BatchNormalization(synchronized=True)]
+            norms = [layers.BatchNormalization(synchronized=True)] * synchronized
             model = network(*norms, layers.LSTM(3, return_sequences=True, bias_regularizer="l2"))
         history = model.fit_custom(data, verbose=0, engine=engine, record_steps=True)
         return model.get_weights(), history.history, dict(history.steps)
@@ -246,6 +248,24 @@ def test_a_replica_without_rows_adds_nothing(engine):
     parts = two_replicas().distribute_datasets_from_function(lambda _: ROWS.take(11).batch(4))
     alone = trained(contextlib.nullcontext, ROWS.take(11).batch(8))
     assert_close(trained(two_replicas().scope, parts), alone)
+
+
+def test_a_replica_without_rows_takes_masks_strings_and_ragged_and_sparse_tensors():
+    def loss(model, data, training):
+        words, bag, name, tokens, labels = data
+        size = tf.reduce_sum(words, axis=1) + tf.cast(tf.strings.length(name), "int64")
+        size += tf.reduce_sum(tf.sparse.to_dense(bag), axis=1)
+        return {"default": IGNORING(labels, model(tokens)), "size": size}
+
+    words = tf.ragged.boolean_mask(TOKENS, TOKENS > 0)
+    parts = words, words.to_sparse(), TOKENS[:, 0].astype(str), TOKENS, LABELS
+    rows = tf.data.Dataset.from_tensor_slices(parts).take(5)
+    model, alone = (
+        tagger(s, None, update=loss) for s in (two_replicas().scope, contextlib.nullcontext)
+    )
+    data = two_replicas().distribute_datasets_from_function(lambda _: rows.batch(2))
+    assert_close(model.fit_custom(data, verbose=0), alone.fit_custom(rows.batch(4), verbose=0))
+    assert_close(model, alone)
 
 
 def test_parts_may_differ_in_length_and_an_empty_one_leaves_the_moving_means_alone():
