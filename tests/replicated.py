@@ -57,7 +57,7 @@ def clipped():
 def accumulating():
     optimizers = {
         "body": SGD(0.1, gradient_accumulation_steps=4, global_clipnorm=0.1),
-        "head": Update(Adam(0.01, use_ema=True), every=2),
+        "head": Update(keras.optimizers.LossScaleOptimizer(Adam(0.01, use_ema=True)), every=2),
     }
     pipeline = tf.data.Dataset.from_tensor_slices((X[:21], Y[:21])).batch(4)
     return two_layers(optimizer=optimizers), {"x": pipeline}

@@ -21,7 +21,9 @@ from helpers import (
     Listed,
     dropout_as_in_fit,
     keras_is_before,
+    meshed,
     portable,
+    two_replicas,
 )
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -44,6 +46,8 @@ OPTIMIZERS = sorted(
     if name not in ("Optimizer", "LossScaleOptimizer")
     if not (name == "Muon" and keras_is_before("3.13"))  # It fails in `fit` too.
 )
+# On TensorFlow, who splits a dataset's batches. On JAX, the kind of parallelism.
+REPLICAS = {"tensorflow": ["loop", "strategy"], "jax": ["data", "model"], "torch": [None]}[BACKEND]
 CLASSES, TOKENS, BIG_ID, EPOCHS = 3, 6, 20_000_001, 2
 
 
@@ -80,6 +84,7 @@ class Script:
     zipped: bool = False  # With an update of its own, which `fit` could not feed.
     record_steps: bool | str = False
     sweeps: bool = False  # With `find_learning_rate`, between two calls.
+    replicas: str | None = None  # One of `REPLICAS`.
 
 
 def drawn(make, number):
@@ -130,6 +135,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         evaluates=one_of(True, False),
         record_steps=one_of(False, True, "layers"),
         sweeps=one_of(True, False),
+        replicas=rarely(*REPLICAS),
     )
     return within_limits(script)
 
@@ -138,6 +144,36 @@ def within_limits(script):
     for needs in (what_the_backend_needs, what_fit_needs, what_the_backend_needs):
         script = dataclasses.replace(script, **needs(script))
     return script
+
+
+def like_one_device(script):
+    """Keeps a script with replicas off the listed differences from one device."""
+    if not script.replicas:
+        return script
+    # Half precision rounds each replica's sum, and the devices' threads decide which error comes.
+    changes = {"policy": "float32" if "16" in script.policy else script.policy, "bad": None}
+    changes["options"] = script.options - {"scaling"}  # A part of a sum may overflow alone.
+    if BACKEND == "tensorflow":
+        activity = {"regularizer"} if keras_is_before("3.14") else set()
+        changes["extras"] = script.extras - {"batch norm", "dropout"} - activity
+        changes["style"] = script.style.replace("custom step", "subclass")
+    return within_limits(dataclasses.replace(script, **changes))
+
+
+def scope_of(script):
+    if BACKEND == "tensorflow" and script.replicas:
+        return two_replicas().scope()
+    return meshed(script.replicas)
+
+
+def distributed(script, arguments):
+    """Hands the datasets among the arguments to the strategy, if the script does so."""
+    if (script.replicas, script.source, script.zipped) != ("strategy", "dataset", False):
+        return arguments
+    names = arguments.keys() & {"x", "validation_data"}
+    return arguments | {
+        k: two_replicas().experimental_distribute_dataset(arguments[k]) for k in names
+    }
 
 
 def what_the_backend_needs(script):
@@ -162,6 +198,14 @@ def what_the_backend_needs(script):
         changes["evaluates"] = False  # After `fit`, `evaluate` donates an array twice.
     if BACKEND == "torch" and script.source == "generator":
         changes["stride"] = 1  # `fit` would lose a batch as it builds: a listed difference.
+    if BACKEND == "tensorflow" and script.replicas:
+        changes["engine"] = (
+            "auto" if script.engine == "auto" else "graph"
+        )  # Eager replicas are slow.
+        changes["container"] = script.container.replace("dataclass", "nested")  # As in `fit`.
+        if script.style == "custom step":  # Keras's rules allow no branch.
+            changes["options"] = script.options - {"accumulation", "scaling", "ema"}
+            changes["policy"] = "float32"
     if script.policy != "float32":  # A derivative on paper would round otherwise.
         changes["extras"] = script.extras - {"grad"}
     return changes
@@ -408,7 +452,7 @@ class Odometer(layers.Layer):
 
     def save_own_variables(self, store):
         if self.on_save:
-            self.on_save(int(self.steps))
+            self.on_save(int(self.steps.numpy()))
         super().save_own_variables(store)
 
 

@@ -22,11 +22,14 @@ from scripts import (
     build,
     compile_as,
     data_of,
+    distributed,
     drawn,
     held_out,
+    like_one_device,
     loader,
     loop_of,
     model_of,
+    scope_of,
     script_from,
     within_limits,
     zipped,
@@ -211,7 +214,7 @@ def outcome(run, recorder, in_a_hook, between_calls, **loop):
                 run.sweep()
             train = model.fit if run.method == "fit" else loop_of(script, model, **loop)
             history = train(
-                **arguments_of(script, run.batch_size),
+                **distributed(script, arguments_of(script, run.batch_size)),
                 callbacks=callbacks,
                 shuffle=False,
                 verbose=0,
@@ -246,13 +249,15 @@ def on_one_engine(script):
 
 
 def comparison_from(random):
-    script = on_one_engine(script_from(random))
+    script = on_one_engine(like_one_device(script_from(random)))
     may_go_on = not (script.engine == "auto" and script.bad in ("nan", "inf") and script.bad_batch)
     # On JAX, `fit` ends with the weights and their averages in one array, and cannot donate both.
     may_go_on &= not (BACKEND == "jax" and "ema" in script.options)
     in_a_hook = [pair for pair in IN_A_HOOK if is_possible(script, pair[0])]
     if BACKEND == "jax":  # There `fit` would put the state of the old step into the new one.
         in_a_hook.remove(("freeze_and_compile", "epoch_end"))
+    if BACKEND == "tensorflow" and script.replicas:  # As in `fit`, the optimizer is built before.
+        in_a_hook = [pair for pair in in_a_hook if pair != ("freeze", "train_begin")]
     between_calls = [action for action in BETWEEN_CALLS if is_possible(script, action)]
     return (
         script,
@@ -286,15 +291,16 @@ def without_batches_that_never_came(calls):
 
 def compare_with_fit(script, recorder, in_a_hook, between_calls):
     plan = recorder, in_a_hook, between_calls
-    run = Run(script, "fit_custom", {})
     loop = {"max_block_steps": script.block, "record_steps": script.record_steps}
-    actual = outcome(run, *plan, engine=script.engine, **loop)
+    with scope_of(script):
+        run = Run(script, "fit_custom", {})
+        actual = outcome(run, *plan, engine=script.engine, **loop)
     engine = run.model.history.engine
     is_bad_index = script.bad in ("token", "label")
     if "steps before the error" in actual and (BACKEND, engine) == ("tensorflow", "xla"):
         engine = "graph"  # Under XLA, `fit` would let these through.
     options = compiled_for(engine)
-    expected = outcome(Run(script, "fit", options), *plan)
+    expected = outcome(Run(dataclasses.replace(script, replicas=None), "fit", options), *plan)
     if script.source == "grain" and expected.get("calls"):
         expected["calls"] = without_batches_that_never_came(expected["calls"])
     may_be_nan = script.bad in ("nan", "inf") or (is_bad_index and BACKEND == "jax")
@@ -356,7 +362,8 @@ def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number, clock):
         note(case)
         original = np.random.get_bit_generator()
         try:
-            compare_with_unbroken(*case, clock)
+            with scope_of(case[0]):
+                compare_with_unbroken(*case, clock)
         finally:
             np.random.set_bit_generator(original)  # Hypothesis puts its state back.
         gc.collect()
@@ -375,7 +382,7 @@ def resumable_arguments(script, stop, before_read):
         arguments["x"] = (before_read() or batch for batch in data if np.random.random() < 0.8)
     elif script.source == "pydataset":
         data.before_read = before_read
-    return zipped(arguments) if script.zipped else arguments
+    return zipped(arguments) if script.zipped else distributed(script, arguments)
 
 
 def compare_with_unbroken(script, stop, clock):

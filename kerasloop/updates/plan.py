@@ -92,7 +92,7 @@ class Planner:
         if self._test_plan is None:  # Without owners: training's layers may not be built yet.
             self.check_testable()
             if not self._is_built():
-                self._build_layers(data)
+                self.build_layers(data)
             tested = self._present_identities().items()
             self._test_plan = [
                 (SharedLoss([], loss, identity), [name for name, its in tested if its == identity])
@@ -104,13 +104,26 @@ class Planner:
         """Plans again after a layer is frozen, as Keras's own step looks at each trace."""
         if self.plan is None or self._planned_for != self._trainable_ids():
             if self.plan is None and not self._is_built():
-                self._build_layers(data)
+                self.build_layers(data)
             mark_built_if_without_call(self._model)
             plan = self._make_plan()
             if len(plan) > 1 and backend().is_eager(self._model):
                 self._dry_run(data, plan)
             self.plan, self._planned_for = plan, self._trainable_ids()
         return self.plan
+
+    def build_layers(self, data: Any) -> None:
+        """Calls each loss of the present kind of step, and changes nothing."""
+        distinct, training = self._distinct_losses(), not self.is_testing
+
+        def call_each(batch: Any) -> None:
+            for loss in distinct.values():
+                if loss is None:
+                    forward_pass(self._model, batch)
+                else:
+                    loss(batch, training)
+
+        backend().build_by_calling(self._model, call_each, data)
 
     def _present_identities(self) -> dict[str, Any]:
         """Returns the loss of each update that takes part in the present kind of step."""
@@ -150,15 +163,3 @@ class Planner:
         if self.has_compiled_loss and all(shared.loss for shared in plan):
             plan.append(SharedLoss([], None))  # It moves nothing, but the logs need it.
         return plan
-
-    def _build_layers(self, data: Any) -> None:
-        distinct, training = self._distinct_losses(), not self.is_testing
-
-        def call_each(batch: Any) -> None:
-            for loss in distinct.values():
-                if loss is None:
-                    forward_pass(self._model, batch)
-                else:
-                    loss(batch, training)
-
-        backend().build_by_calling(self._model, call_each, data)

@@ -1,6 +1,5 @@
 """The runner for JAX."""
 
-import functools
 import time
 from typing import Any
 
@@ -11,12 +10,14 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.backend.jax import tensors
 from kerasloop.backend.jax.placement import Placement
-from kerasloop.backend.jax.state import assign
+from kerasloop.backend.jax.state import assign, flat, state_variables
 from kerasloop.backend.jax.traced_step import Step, TracedStep
 from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings
 from kerasloop.backend.shared.runner import BaseRunner, sorted_effects
 from kerasloop.data.block import Block, BlockSlice
+from kerasloop.data.source import Source
 from kerasloop.data.structure import unflatten
+from kerasloop.mixin_state import MixinState
 from kerasloop.updates.building import mark_built
 from kerasloop.utils.checks import warn
 
@@ -32,6 +33,11 @@ class JaxRunner(BaseRunner):
     _read: list[keras.Variable] | None = None  # Outside the state, by the first step.
     _traced: TracedStep | None = None  # The last that ran.
     _compiles = 0
+
+    def __init__(self, mixin: MixinState, method: str, engine: str, source: Source) -> None:
+        super().__init__(mixin, method, engine, source)
+        self._placement = Placement.of(self._model)
+        self._state_ids = _state_ids(self._model)
 
     @property
     def engine(self) -> str:
@@ -91,10 +97,6 @@ class JaxRunner(BaseRunner):
     def _leaves_at(self, block: Block, index: int) -> list[Any]:
         return tensors.leaves_at(block, index, self._source, self._placement)
 
-    @functools.cached_property
-    def _placement(self) -> Placement:
-        return Placement.of(self._model)
-
     def _inputs(self, traced: TracedStep, block: Block, index: int) -> list[Any]:
         if traced.loops:
             return tensors.stacked(block, self._source, self._placement)
@@ -109,8 +111,7 @@ class JaxRunner(BaseRunner):
         if traced is None or not traced.step.is_current():  # `fit` would trace again too.
             traced = cache[key] = self._new_trace(block, index)
             self._count_compile()
-            if self._placement.distribution:  # They hold a layout for each variable, for `fit`.
-                self._mixin.renew_functions()
+            self._renew_for_fit()
         self._note_read(traced.step.read)
         return traced
 
@@ -129,6 +130,12 @@ class JaxRunner(BaseRunner):
             f"`{self._method}` makes new variables each time that it runs. Make them once, in "
             "`__init__` or `build`."
         )
+
+    def _renew_for_fit(self) -> None:
+        """Under a distribution, Keras's functions hold a layout for each variable of the state."""
+        before, self._state_ids = self._state_ids, _state_ids(self._model)
+        if before != self._state_ids:
+            self._mixin.renew_functions()
 
     def _count_compile(self) -> None:
         self._compiles += 1
@@ -161,6 +168,11 @@ class JaxRunner(BaseRunner):
     def _note_read(self, variables: list[keras.Variable]) -> None:
         if self._read is None:
             self._read = variables
+
+
+def _state_ids(model: keras.Model) -> list[int]:
+    is_distributed = keras.distribution.distribution() is not None
+    return list(map(id, flat(state_variables(model, True)))) if is_distributed else []
 
 
 def _row(table: dict[str, Any], index: int) -> dict[str, Any]:

@@ -129,8 +129,13 @@ def device_scope() -> str:
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     """Leaves `strategy.scope()` for a while, if the caller is in one."""
+    graph = tf.compat.v1.get_default_graph()
+    creators = attribute(graph, "_variable_creator_stack")
+    if tf.distribute.has_strategy() and tf.executing_eagerly():
+        graph._variable_creator_stack = []  # Or entering the scope again would mirror twice.
     _push_mode(_default_mode())
     try:
         yield
     finally:
         _pop_mode()
+        graph._variable_creator_stack = creators

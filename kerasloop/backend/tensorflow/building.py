@@ -26,6 +26,8 @@ def build(mixin: MixinState, batch: Any, method: str, eagerly: bool) -> None:
         excused = (ValueError, RuntimeError) if is_custom else ()
         with contextlib.suppress(*excused), _strategy_scope(model):
             _keras.symbolic_build(model, data_batch=batch)
+        if has_group(model) and not is_custom:
+            _build_what_losses_use(mixin, batch)
     elif not is_custom:
         if eagerly and (not has_group(model) or mixin.updates().planner.has_compiled_loss):
             # Outside any trace, so that what a layer's `build` assigns takes effect.
@@ -34,6 +36,16 @@ def build(mixin: MixinState, batch: Any, method: str, eagerly: bool) -> None:
             mixin.updates().build(batch)
         elif not model.built:
             build_by_calling(model, functools.partial(forward_pass, model), batch)
+
+
+def _build_what_losses_use(mixin: MixinState, batch: Any) -> None:
+    """A custom loss may be the first to use a metric, whose variables no replica can make."""
+    model, planner = mixin.model, mixin.updates().planner
+    metrics = filter(None, [*model.metrics, _keras.compiled_metrics(model)])
+    may_lack = model.loss or not all(metric.variables for metric in metrics)
+    if may_lack and any(planner.identities.values()):
+        with contextlib.suppress(Exception):  # It may need a replica. Other errors come again.
+            planner.build_layers(batch)
 
 
 def build_before_fit(mixin: MixinState, iterator: Any) -> bool:

@@ -86,8 +86,8 @@ class TensorFlowRunner:
         if (cache := TraceCache.of(self._mixin, self._method)) is not self._last_cache:
             self._last_cache = cache
             selector.read_options()  # A callback may have compiled the model again.
-            if self._strategy and self._method == "test_step":
-                self.build(block)  # Metrics that training never used cannot be made in a replica.
+            if self._strategy:
+                self.build(block)  # Metrics that no step has used yet cannot be made in a replica.
         if self.engine == "eager":
             self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             run = self._run_watched if self.watches_effects else self._run_eagerly

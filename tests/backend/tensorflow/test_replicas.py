@@ -26,7 +26,8 @@ TARGETS, WEIGHTS = RNG.random((7, 5, 3)), np.arange(7.0)[:, None] ** 2
 @pytest.mark.slow
 @pytest.mark.parametrize("case", replicated.CASES)
 def test_two_replicas_match_one_device(case):
-    found = replicated.train(case, two_replicas().scope, inside=case is replicated.uneven)
+    inside = case in (replicated.uneven, replicated.accumulating)  # Whose step builds optimizers.
+    found = replicated.train(case, two_replicas().scope, inside=inside)
     replicated.assert_like_one_device(found, case)
 
 
@@ -151,6 +152,22 @@ def test_an_overridden_compute_loss_keeps_the_rule_of_fit_and_says_so():
     replicas, alone, warned = compared(LABELS, loss=IGNORING, kind=Penalized, bias_regularizer="l1")
     assert_close(replicas, alone)
     assert "must be divided by the number of replicas" in warned
+
+
+def test_metrics_are_made_for_a_custom_loss_and_after_a_hook_compiles_again():
+    def loss(model, data, training):
+        model.compute_metrics(*data, y_pred := model(data[0]))
+        return ops.mean((y_pred - data[1]) ** 2)
+
+    def history(scope):
+        with scope():
+            model = two_layers(optimizer={"default": Update("sgd", loss=loss)}, metrics=["mae"])
+            hook = keras.callbacks.LambdaCallback(
+                on_epoch_end=lambda *_: model.compile("sgd", "mse", metrics=["mae"])
+            )
+            return model.fit_custom(X, Y, 23, 2, 0, [hook], engine="graph")
+
+    assert_close(history(two_replicas().scope), history(contextlib.nullcontext))
 
 
 def test_keras_is_left_as_it_was_after_an_error_in_a_replica():
