@@ -202,14 +202,14 @@ def resumable(strategy, folder, callbacks=()):
     return runs.outcome(model, history)
 
 
-def zip_in_two_calls(strategy, folder):
+def zip_in_two_calls(strategy, folder, labelled):
     """Returns the weights of a resumed run, and of an unbroken one."""
 
     def weights(steps, checkpoint):
         keras.utils.set_random_seed(0)
         with strategy.scope():
             model = recipes.MeanTeacher.model()
-        data = kerasloop.Zip({"labelled": runs.Reshuffling(), "unlabelled": X[:12]}, 4)
+        data = kerasloop.Zip({"labelled": labelled(), "unlabelled": X[:12]}, 4)
         model.fit_custom(data, max_steps=steps, checkpoint=checkpoint, verbose=0)
         return [weight.tolist() for weight in model.get_weights()]
 
@@ -327,10 +327,11 @@ def varying_lengths(strategy):
         return rows.map(lambda n: (tf.ones((2, n, 1)), tf.fill((2, n, 1), float(n)))).repeat()
 
     with strategy.scope():
-        model = kerasloop.mix_in(keras.Sequential([keras.Input((None, 1)), layers.Rescaling(0)]))
-        model.compile(loss="mae")
+        stack = [layers.Dense(1), layers.BatchNormalization(synchronized=True), layers.Rescaling(0)]
+        model = kerasloop.mix_in(keras.Sequential([keras.Input((None, 1)), *stack]))
+        model.compile("sgd", "mae")
     data = strategy.distribute_datasets_from_function(share)
-    return model.evaluate_custom(data, steps=30, verbose=0)["loss"]
+    return model.fit_custom(data, steps_per_epoch=30, verbose=0).history["loss"][0]
 
 
 def failing_share(strategy):
@@ -369,7 +370,8 @@ def worker(folder, task):
     pickle.load = pickle.loads = pickle.Unpickler = None  # Nothing that a peer sends may get there.
     if task == "cases":
         results = {case.__name__: train(case, strategy.scope) for case in CASES}
-        results["zip"] = zip_in_two_calls(strategy, folder / "zip")
+        members = enumerate([runs.Reshuffling, lambda: (X[:20], Y[:20])])
+        results["zips"] = [zip_in_two_calls(strategy, folder / str(i), one) for i, one in members]
         return results | {"stops": stops(strategy, rank, folder)}
     if task == "sharing":
         return sharing(strategy, rank, folder)

@@ -115,14 +115,18 @@ class ArraySource(Source):
         spans = self.can_span_passes and self.may_span_passes
         left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
-        size = min(count, self._spec(rows).capacity, left // rows)
+        local = self._local_replicas if rows >= self._replicas else range(0)
+        parts = [bounds(rows, index, self._replicas) for index in local]
+        own_rows = parts[-1][1] - parts[0][0] if parts else rows
+        size = min(count, self._spec(own_rows).capacity, left // rows)
         chosen = self._chosen(start, start + size * rows)
-        if self._local_replicas and rows >= self._replicas:
+        if parts:
             numbers = np.r_[chosen].reshape(size, rows)
-            own = (slice(*bounds(rows, index, self._replicas)) for index in self._local_replicas)
-            block = joined_parts([self._block(numbers[:, s].ravel(), size, s) for s in own])
+            block = joined_parts(
+                [self._block(numbers[:, a:b].ravel(), size, b - a) for a, b in parts]
+            )
         else:
-            block = self._block(chosen, size, slice(0, rows))
+            block = self._block(chosen, size, rows)
         into.append(block)
         self.index += block.size
         self.drained = self.index == self.length and not spans
@@ -147,8 +151,8 @@ class ArraySource(Source):
                 checksum = zlib.crc32(content_of([part]), checksum)
         return checksum
 
-    def _block(self, chosen: slice | np.ndarray, size: int, part: slice) -> Block:
-        block = Block.empty(self._spec(part.stop - part.start), self.index)
+    def _block(self, chosen: slice | np.ndarray, size: int, rows: int) -> Block:
+        block = Block.empty(self._spec(rows), self.index)
         block.size = size
         for column, array in zip(block.columns, self._table.arrays, strict=True):
             if isinstance(array, CompositeRows):

@@ -15,6 +15,7 @@ from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data import randomness
 from kerasloop.data.block import BatchSpec, Block, Shape
 from kerasloop.data.leaves import as_leaf, flat_if_series
+from kerasloop.data.parts import part_specs
 from kerasloop.data.source import Position, Source
 from kerasloop.data.structure import Structure, describe, flatten, is_tuple, leaf_count
 from kerasloop.utils.checks import warn
@@ -227,8 +228,9 @@ class StreamSource(Source):
                 f"{describe(structure)} and those before it were {describe(self._structure)}."
             )
         spec = BatchSpec.of(self._structure, leaves)  # The first batch gives a dict its order.
-        if self._rules.rows_match and is_tuple(structure):
-            self._check_rows(spec)
+        for part in part_specs(spec):
+            if self._rules.rows_match and is_tuple(part.structure):
+                self._check_rows(part)
         return dataclasses.replace(spec, dtypes=tuple(map(_native, spec.dtypes)))
 
     def _check_rows(self, spec: BatchSpec) -> None:

@@ -8,7 +8,7 @@ import keras
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint import signature
-from kerasloop.checkpoint.schema import FeedState, WorkerState
+from kerasloop.checkpoint.schema import FeedState, InnerLoopState, WorkerState
 from kerasloop.checkpoint.store import Saved
 from kerasloop.data import randomness
 from kerasloop.data.resumable import ResumableFeed
@@ -94,17 +94,18 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
 
 
 def _positions(loop: OuterLoop, own: WorkerState, chiefs: WorkerState) -> WorkerState:
-    """Returns a state with the chief's place in the data, but its own in a distributed dataset."""
+    """Returns a worker's state, with the chief's place in all but a distributed dataset."""
 
-    def reader(inner: InnerLoop) -> WorkerState:
-        return own if inner.feed.source.is_distributed else chiefs
+    def placed(inner: InnerLoop, own: InnerLoopState, chiefs: InnerLoopState) -> InnerLoopState:
+        return own if inner.feed.source.is_distributed else {**own, "data": chiefs["data"]}
 
+    training = placed(loop.training, own["training"], chiefs["training"])
     sets = {
-        name: reader(inner)["validation"][name]
+        name: placed(inner, own["validation"][name], chiefs["validation"][name])
         for name, inner in loop.validation.loops.items()
         if name in chiefs["validation"]
     }
-    return {**own, "training": reader(loop.training)["training"], "validation": sets}
+    return {**own, "training": training, "validation": sets}
 
 
 class Replayer:

@@ -22,17 +22,15 @@ def make_cluster(model: keras.Model) -> Cluster:
         raise RuntimeError(f"On JAX, `fit_custom` needs Keras 3.12. This is {keras.__version__}.")
     if keras.config.is_nnx_enabled():
         raise ValueError("`fit_custom` does not support Flax NNX. Unset `KERAS_NNX_ENABLED`.")
-    mesh, distribution = Placement.of(model).mesh, keras.distribution.distribution()
-    if mesh is None or distribution is None:
+    if keras.distribution.distribution() is None:
         return Cluster(1)
-    if strays := [
-        w for w in model.weights if w.value.sharding.device_set != set(mesh.devices.flat)
-    ]:
+    placement = Placement.of(model)
+    if strays := [w for w in model.weights if w.value.sharding.device_set != placement.devices]:
         raise ValueError(
             f"The weight {strays[0].path!r} is not on the devices of the distribution. Call "
             "`keras.distribution.set_distribution` before you make or load the model."
         )
-    return Cluster(mesh.shape.get(distribution.batch_dim_name, 1))
+    return Cluster(placement.replicas)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +51,17 @@ class Placement:
         meshes = (getattr(weight.value.sharding, "mesh", None) for weight in model.weights)
         return cls(next((mesh for mesh in meshes if mesh is not None and mesh.size > 1), None))
 
+    @property
+    def devices(self) -> set[Any]:
+        return set() if self.mesh is None else set(self.mesh.devices.flat)
+
+    @property
+    def replicas(self) -> int:
+        """Among how many groups of devices the rows of a batch are split."""
+        if self.mesh is None or self.distribution is None:
+            return 1
+        return self.mesh.shape.get(self.distribution.batch_dim_name, 1)
+
     def of_batch(self, shape: Sequence[int], is_stacked: bool) -> NamedSharding | None:
         """An array whose rows do not divide goes whole to every device, which changes no number."""
         if self.mesh is None:
@@ -68,5 +77,5 @@ class Placement:
         """Each keeps its layout. One that was made outside the distribution is replicated."""
         if self.mesh is None:
             return None
-        devices, whole = set(self.mesh.devices.flat), NamedSharding(self.mesh, PartitionSpec())
+        devices, whole = self.devices, NamedSharding(self.mesh, PartitionSpec())
         return [v.sharding if v.sharding.device_set == devices else whole for v in values]

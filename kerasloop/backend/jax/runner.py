@@ -110,6 +110,7 @@ class JaxRunner(BaseRunner):
         traced = cache.get(key)
         if traced is None or not traced.step.is_current():  # `fit` would trace again too.
             traced = cache[key] = self._new_trace(block, index)
+            self._warn_if_undivided(block)
             self._count_compile()
             self._renew_for_fit()
         self._note_read(traced.step.read)
@@ -136,6 +137,15 @@ class JaxRunner(BaseRunner):
         before, self._state_ids = self._state_ids, _state_ids(self._model)
         if before != self._state_ids:
             self._mixin.renew_functions()
+
+    def _warn_if_undivided(self, block: Block) -> None:
+        """Only the first batch of training shows that this is the rule, and not a short end."""
+        is_usual = self._method == "train_step" and not self._compiles and self._source.length != 1
+        if is_usual and block.spec.rows % (replicas := self._placement.replicas):
+            warn(
+                f"The {block.spec.rows} rows of a batch do not divide among {replicas} replicas, "
+                f"so each computes all of them. For speed, use a multiple of {replicas}."
+            )
 
     def _count_compile(self) -> None:
         self._compiles += 1

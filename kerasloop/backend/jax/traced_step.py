@@ -130,7 +130,9 @@ class TracedStep:
             self._compile(inputs, control)
 
         def launch() -> Any:
-            values, result = self._compiled(*_donatable(*self._placed_values()), inputs, control)
+            values, result = self._compiled(
+                *self._placed(_donatable(*self.step.values())), inputs, control
+            )
             assign(self.step.variables, values)
             return result
 
@@ -143,10 +145,11 @@ class TracedStep:
             self._shardings = tuple(map(self._placement.of_values, self.step.values()))
             options["out_shardings"] = self._shardings[0], self._placement.of_batch((), False)
         function = jax.jit(self._loop if self.loops else self._once, donate_argnums=0, **options)
-        self._compiled = function.lower(*self._placed_values(), inputs, control).compile()
+        self._compiled = function.lower(
+            *self._placed(self.step.values()), inputs, control
+        ).compile()
 
-    def _placed_values(self) -> tuple[list[Any], list[Any]]:
-        values = self.step.values()
+    def _placed(self, values: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
         return jax.device_put(values, self._shardings) if self._shardings else values
 
     def _call(self, *arguments: Any) -> Any:

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kerasloop import _keras
-from kerasloop.data.parts import Parts, bounds
+from kerasloop.backend.tensorflow.shards import row_of_zeros, shard_of, with_unknown_rows
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.replicas import Shard
@@ -44,9 +44,20 @@ class StrategyReplicas:
             return model.get_metrics_result()
 
     def _run(self, function: Callable[[Shard], Any], data: Any, pads: bool) -> Any:
+        """Some layers fail on no rows. So a replica without any gets one, if it `pads`."""
+        layers = _keras.all_layers(self._mixin.model)
+        local = [layer for layer in layers if not getattr(layer, "synchronized", False)]
+        # Such a layer would count a made-up row. And all replicas must know as much of their
+        # shapes, or their backward passes meet a different number of times.
+        synchronizes = self._source.is_distributed and len(local) < len(layers)
+
         def in_replica(index: int) -> Any:
-            if (shard := self._shard(data, index)).is_empty:
-                return self._without_rows(function, shard, pads)
+            shard = shard_of(data, index, self._strategy.num_replicas_in_sync, self._source)
+            if synchronizes or shard.is_empty:
+                adapt = row_of_zeros if pads and not synchronizes else with_unknown_rows
+                shard.data = tf.nest.map_structure(adapt, shard.data)
+            if shard.is_empty:
+                return self._without_rows(function, shard, local)
             with self._uncounted([]) if shard.is_copy and index else contextlib.nullcontext():
                 return function(shard)
 
@@ -58,29 +69,11 @@ class StrategyReplicas:
         )
         return self._strategy.run(tf.autograph.experimental.do_not_convert(function), (indices,))
 
-    def _shard(self, data: Any, index: int) -> Shard:
-        count = self._strategy.num_replicas_in_sync
-        if isinstance(data, Parts):
-            part = data.batches[index % len(data.batches)]
-            (rows,) = _batch_sizes(part, self._source)
-            share = rows / tf.cast(data.total_rows, tf.float64)
-            return _SummedShard(part, count, share, is_empty=not rows)
-        rows, *others = sizes = sorted(_batch_sizes(data, self._source))
-        # One weight for a replica's loss is right only if it has the same share of every member.
-        if rows < count or (others and any(size % count for size in sizes)):
-            return _SummedShard(data, count, 1 / count, is_copy=True)
-        start, stop = bounds(rows, index, count)
-        part = tf.nest.map_structure(lambda leaf: _rows_of(leaf, index, count), data)
-        return _SummedShard(part, count, (stop - start) / rows)
-
-    def _without_rows(self, function: Callable[[Shard], Any], shard: Shard, pads: bool) -> Any:
-        """Runs a replica that has no rows, since the others wait for it, and returns zeros."""
-        layers = _keras.all_layers(self._mixin.model)
-        local = [layer for layer in layers if not getattr(layer, "synchronized", False)]
-        # Some layers fail on no rows. But a synchronized one would count a made-up row.
-        if pads and len(local) == len(layers):
-            shard.data = tf.nest.map_structure(_row_of_zeros, shard.data)
-        states = (state for layer in local for state in _keras.never_trained_weights(layer))
+    def _without_rows(
+        self, function: Callable[[Shard], Any], shard: Shard, layers: list[keras.Layer]
+    ) -> Any:
+        """Runs the replica, since others may wait for it. Returns zeros, and keeps these layers."""
+        states = (state for layer in layers for state in _keras.never_trained_weights(layer))
         with self._uncounted([s for s in states if keras.backend.is_float_dtype(s.dtype)]):
             return tf.nest.map_structure(_zeros_like, function(shard))
 
@@ -127,59 +120,13 @@ class StrategyReplicas:
         return self._strategy.experimental_distribute_values_from_function(term)
 
 
-class _SummedShard(Shard):
-    """A shard whose logs are added to those of the others."""
-
-    def weigh_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return tf.nest.map_structure(lambda log: self.weigh(tf.cast(log, "float32")), logs)
-
-
 def _is_summed(variable: keras.Variable) -> bool:
     value = variable.value
     is_local = value.synchronization == tf.VariableSynchronization.ON_READ
     return is_local and value.aggregation == tf.VariableAggregation.SUM
 
 
-def _row_of_zeros(leaf: Any) -> Any:
-    if leaf is None or not leaf.shape.rank:
-        return leaf
-    if isinstance(leaf, tf.RaggedTensor):
-        return tf.RaggedTensor.from_row_splits(leaf.values, tf.pad(leaf.row_splits, [[0, 1]]))
-    if isinstance(leaf, tf.SparseTensor):
-        row = tf.sparse.reset_shape(leaf, tf.concat([[1], leaf.dense_shape[1:]], axis=0))
-    else:
-        row = tf.zeros(tf.concat([[1], tf.shape(leaf)[1:]], axis=0), leaf.dtype)
-    row.set_shape([1, *leaf.shape[1:]])
-    return row
-
-
 def _zeros_like(value: Any) -> Any:
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(tf.zeros_like(value.values), value.indices, value.dense_shape)
     return None if value is None else tf.zeros_like(value)
-
-
-def _batch_sizes(data: Any, source: Source) -> set[int]:
-    """Returns the number of rows, or those of a `Zip`'s members."""
-    if source.members:
-        return set().union(*(_batch_sizes(data[k], m.source) for k, m in source.members.items()))
-    leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None and leaf.shape.rank]
-    counts = {leaf.shape[0] for leaf in leaves}
-    if len(counts) != 1:
-        raise ValueError(
-            "To be shared among replicas, all arrays of a batch need the same number of rows. "
-            f"Received the shapes {[tuple(leaf.shape) for leaf in leaves]}."
-        )
-    return counts
-
-
-def _rows_of(leaf: Any, index: int, count: int) -> Any:
-    if leaf is None or not leaf.shape.rank:
-        return leaf
-    start, stop = bounds(leaf.shape[0], index, count)
-    if isinstance(leaf, tf.SparseTensor):
-        size = tf.concat([[stop - start], leaf.dense_shape[1:]], axis=0)
-        part = tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), size)
-        part.set_shape([stop - start, *leaf.shape[1:]])
-        return part
-    return leaf[start:stop]

@@ -93,7 +93,9 @@ class TensorFlowRunner:
             run = self._run_watched if self.watches_effects else self._run_eagerly
             return Job(lambda: run(batch_at(block, start)), 1, [])
         shapes, is_last = self._shapes(), block.first + start + 1 == self._source.length
-        signature = shapes.signature(block.spec, is_last and self._may_mix_engines())
+        signature = shapes.signature(
+            block.spec, is_last and self._may_mix_engines(), self._source.is_distributed
+        )
         is_usual = shapes.is_usual(block.spec)
         traced_for = functools.partial(self._traced, signature, block.spec)
         if self.engine == "xla" and is_last and not (selector.asked or is_usual):

@@ -25,8 +25,8 @@ _EXACT_BATCH_SIZES = 3
 class ShapeHistory:
     """The shapes of a source's batches so far. It is saved, so that a resume traces alike."""
 
-    def __init__(self, exact_rows: bool) -> None:
-        self._exact_rows = exact_rows  # Replicas split a batch by its number of rows.
+    def __init__(self, has_replicas: bool) -> None:
+        self._has_replicas = has_replicas
         self._exact: list[Shapes] = []
         self._loose: Shapes | None = None
         # The first short last batch, or none. None in a run that was saved without this.
@@ -36,7 +36,7 @@ class ShapeHistory:
         """Tells whether such batches have an exact trace that is worth compiling."""
         return spec.shapes in self._exact
 
-    def signature(self, spec: BatchSpec, is_last: bool) -> BatchSpec:
+    def signature(self, spec: BatchSpec, is_last: bool, is_distributed: bool) -> BatchSpec:
         """A new size that `is_last` in its pass comes once an epoch, so it is never usual."""
         shapes = spec.shapes
         if shapes in self._exact or (is_last and shapes in (self._short or ())):
@@ -44,17 +44,19 @@ class ShapeHistory:
         first = self._exact[0] if self._exact else shapes
         if list(map(len, first)) != list(map(len, shapes)):  # Batches of another kind.
             first, self._exact, self._loose = shapes, [], None
-        kept, most = self._exact, math.inf if self._exact_rows else _EXACT_BATCH_SIZES
-        if is_last and self._exact and self._short is not None and not self._exact_rows:
+        exact_rows = self._has_replicas and not is_distributed  # They split a batch by its rows.
+        kept, most = self._exact, math.inf if exact_rows else _EXACT_BATCH_SIZES
+        if is_last and self._exact and self._short is not None and not self._has_replicas:
             kept, most = self._short, 1
         if len(kept) < most and _inner(shapes) == _inner(first) == _inner(self._loose or first):
             kept.append(shapes)
             return spec
         self._loose = tuple(map(_common, self._loose or first, shapes))
-        if self._exact_rows:
-            pairs = zip(shapes, self._loose, strict=True)
-            return dataclasses.replace(spec, shapes=tuple(s[:1] + loose[1:] for s, loose in pairs))
-        return dataclasses.replace(spec, shapes=self._loose)
+        loose = (  # A replica without rows runs otherwise, so that must show in the trace.
+            shape[:1] + one[1:] if exact_rows or (self._has_replicas and 0 in shape[:1]) else one
+            for shape, one in zip(shapes, self._loose, strict=True)
+        )
+        return dataclasses.replace(spec, shapes=tuple(loose))
 
     def state(self) -> ShapesState:
         short = None if self._short is None else list(self._short)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import recipes
 import runs
+import scipy.sparse
 from helpers import (
     Tape,
     after_step,
@@ -19,6 +20,7 @@ from helpers import (
     regression,
     run_isolated,
     two_layers,
+    user_warnings,
 )
 from keras import layers
 from keras.optimizers import SGD, Adam
@@ -70,6 +72,16 @@ def custom_step():
     return model, {"x": X[:16], "y": Y[:16], "batch_size": 8}
 
 
+def convolution():
+    """On a CPU it runs outside a loop. One of its inputs is sparse, and one of 64 bits."""
+    image, bag = keras.Input((3, 1)), keras.Input((3,), sparse=True)
+    joined = layers.Conv1D(4, 3)(image)[:, 0] + layers.Dense(4, name="body")(bag)
+    model = kerasloop.mix_in(keras.Model([image, bag], layers.Softmax()(joined)))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    x = X[:8, :, None], scipy.sparse.csr_array(X[:8])
+    return model, {"x": x, "y": np.arange(8) % 4, "batch_size": 4}
+
+
 def eager():
     return two_layers(), {"x": X[:7], "y": Y[:7], "batch_size": 4, "engine": "eager", "epochs": 1}
 
@@ -89,7 +101,7 @@ def trained(case, kind=None):
     [
         *((case, kind) for case in (uneven, several_optimizers) for kind in KINDS),
         *((case, "data") for case in (custom_losses, coupled_rows, zipped)),
-        *((case, "model") for case in (custom_step, eager)),
+        *((case, "model") for case in (custom_step, convolution, eager)),
     ],
 )
 def test_a_mesh_trains_as_one_device_does(case, kind):
@@ -115,6 +127,15 @@ def test_the_state_keeps_its_layout_and_each_device_gets_only_its_rows(kind, ker
     assert set(seen) == {(2, 1) if kind == "data" else (4, 1), (7, 1)}
     like_kernel = [v for v in model.variables + model.optimizer.variables if v.shape == (3, 4)]
     assert [shard_shapes(v.value) for v in like_kernel] == [[kernel] * 4] * 3
+
+
+def test_a_batch_size_that_never_divides_warns_and_a_short_last_batch_does_not():
+    with meshed("data"), user_warnings() as warned:
+        two_layers().fit_custom(X[:6], Y[:6], 4, verbose=0)
+        two_layers().fit_custom(X[:12], Y[:12], 6, verbose=0)
+    assert [text[:55] for text in warned] == [
+        "The 6 rows of a batch do not divide among 4 replicas, s"
+    ]
 
 
 def test_a_block_on_a_mesh_is_one_call_of_many_steps():

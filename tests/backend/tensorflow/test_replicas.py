@@ -219,7 +219,7 @@ SERIES, CLASSES = RNG.normal(size=(21, 4, 3)).astype("float32"), RNG.integers(2,
 ROWS = tf.data.Dataset.from_tensor_slices((SERIES, CLASSES))
 
 
-def per_replica():
+def per_replica(strategy):
     def share(context):
         first = 4 * context.input_pipeline_id
         return ROWS.window(8).flat_map(
@@ -228,12 +228,14 @@ def per_replica():
 
     mode = tf.distribute.InputReplicationMode.PER_REPLICA
     options = tf.distribute.InputOptions(False, mode)
-    return two_replicas().distribute_datasets_from_function(share, options)
+    return strategy.distribute_datasets_from_function(share, options)
 
 
 DISTRIBUTED = {
-    "whole": lambda: two_replicas().experimental_distribute_dataset(ROWS.batch(8)),
-    "function": lambda: two_replicas().distribute_datasets_from_function(lambda _: ROWS.batch(4)),
+    "whole": lambda strategy: strategy.experimental_distribute_dataset(ROWS.batch(8)),
+    "function": lambda strategy: strategy.distribute_datasets_from_function(
+        lambda _: ROWS.batch(4)
+    ),
     "per replica": per_replica,
 }
 
@@ -241,9 +243,10 @@ DISTRIBUTED = {
 @pytest.mark.parametrize("kind", DISTRIBUTED)
 def test_a_distributed_dataset_trains_as_its_global_batches_do(kind):
     options = {"epochs": 2, "verbose": 0, "class_weight": {0: 2.0}, "engine": "graph"}
-    with two_replicas().scope():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])  # It keeps its input options.
+    with strategy.scope():
         model = network()
-    data = DISTRIBUTED[kind]()
+    data = DISTRIBUTED[kind](strategy)
     history = model.fit_custom(data, validation_data=data, **options)
     alone = network()
     assert_close(history, alone.fit_custom(ROWS.batch(8), validation_data=ROWS.batch(8), **options))
@@ -304,6 +307,45 @@ def test_parts_may_differ_in_length_and_an_empty_one_leaves_the_moving_means_alo
     assert np.isfinite(
         [copy.numpy() for copy in normalized.layers[1].moving_mean.value.values]
     ).all()
+
+
+def test_parts_of_many_sizes_share_a_few_traces():
+    traces = []
+
+    def loss(model, data, training):
+        traces.append(data[0].shape)
+        return ops.mean((model(data[0]) - data[1]) ** 2)
+
+    sizes = np.random.default_rng(0).integers(1, 12, size=41)
+    parts = tf.data.Dataset.from_tensor_slices(sizes).map(
+        lambda n: (tf.constant(X)[:n], tf.constant(Y)[:n])
+    )
+    whole = [np.concatenate([np.arange(n) for n in sizes[i : i + 2]]) for i in range(0, 41, 2)]
+    with two_replicas().scope():
+        model = two_layers(optimizer={"default": Update("sgd", loss=loss)}, loss=None)
+    model.fit_custom(two_replicas().distribute_datasets_from_function(lambda _: parts), verbose=0)
+    assert len(traces) < len(whole)
+    alone = two_layers()
+    alone.fit_custom(lambda: [(X[rows], Y[rows]) for rows in whole], verbose=0)
+    assert_close(model, alone)
+
+
+def test_a_custom_step_takes_a_distributed_dataset_as_in_fit():
+    class Own(kerasloop.CustomFitModel, keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    def trained(method):
+        keras.utils.set_random_seed(0)
+        with two_replicas().scope():
+            model = Own([keras.Input((3,)), layers.Dense(1, kernel_regularizer="l2")])
+            model.compile("sgd", "mse")
+        rows = tf.data.Dataset.from_tensor_slices((X[:9], Y[:9])).batch(4)
+        data = two_replicas().experimental_distribute_dataset(rows)
+        getattr(model, method)(data, shuffle=False, verbose=0)
+        return model
+
+    assert_close(trained("fit_custom"), trained("fit"))
 
 
 def test_a_distributed_dataset_resumes_exactly(tmp_path):

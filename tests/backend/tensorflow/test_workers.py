@@ -51,7 +51,8 @@ def test_two_workers_match_one_device_stop_together_and_only_the_chief_writes(tm
     assert chief == other
     for case in replicated.CASES:
         replicated.assert_like_one_device(chief[case.__name__], case)
-    assert chief["zip"][0] == chief["zip"][1]
+    for resumed, unbroken in chief["zips"]:
+        assert resumed == unbroken
     assert (chief["stops"]["callback"], chief["stops"]["early stopping"]) == (3, 8)
     assert "Epoch 2/9" in outputs[0]
     assert "early stopping" in outputs[0].partition("RESULT")[0]
