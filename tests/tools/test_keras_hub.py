@@ -15,8 +15,10 @@ from helpers import (
     Crash,
     Kill,
     assert_close,
+    only_on,
     raising,
     saved_step,
+    two_replicas,
     user_warnings,
     values,
 )
@@ -93,6 +95,18 @@ def test_every_source_gives_the_weights_and_logs_of_fit(make, x):
             assert_close(model.fit_custom(*data, **options), history, tolerance=1e-4)
         assert_close(model, expected, tolerance=1e-4)
         assert warned == []
+
+
+@only_on("tensorflow")
+def test_each_part_of_a_distributed_dataset_is_preprocessed():
+    """The last batch leaves the second replica no rows."""
+    expected = text_task(dropout=0)
+    history = expected.fit(TEXTS, LABELS, **IN_ORDER)
+    with two_replicas().scope():
+        model = mixed(text_task(dropout=0))
+    data = two_replicas().distribute_datasets_from_function(lambda _: dataset_of(TEXTS).rebatch(2))
+    assert_close(model.fit_custom(data, **IN_ORDER), history, tolerance=1e-4)
+    assert_close(model, expected, tolerance=1e-4)
 
 
 @TASKS

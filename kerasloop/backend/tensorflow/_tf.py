@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ _DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
 _default_mode = Private(f"{_DISTRIBUTE}:_get_default_replica_mode")
 _push_mode = Private(f"{_DISTRIBUTE}:_push_per_thread_mode")
 _pop_mode = Private(f"{_DISTRIBUTE}:_pop_per_thread_mode")
+
+_group_keys = itertools.count(1 << 20)
 
 strategy_of = getter("_distribute_strategy")  # The one in whose scope a model was made, or None.
 
@@ -98,6 +101,19 @@ def xla_context() -> Iterator[None]:
 def call_flat(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Calls a concrete function without checking the arguments, which costs more than a step."""
     return attribute(function, "_call_flat")(list(tensors), function.captured_inputs)
+
+
+def give_own_collective_group(strategy: tf.distribute.MirroredStrategy) -> None:
+    """All such strategies number their collective operations alike, so a second one would fail."""
+    extended = strategy.extended
+    if not attribute(extended, "_collective_key_base"):
+        is_default = attribute(extended, "_cross_device_ops") is attribute(
+            extended, "_collective_ops"
+        )
+        extended._collective_key_base = next(_group_keys)
+        extended._collective_ops = attribute(extended, "_make_collective_ops_with_fallbacks")()
+        if is_default:
+            extended._cross_device_ops = extended._collective_ops
 
 
 def gradients_are_summed(optimizers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

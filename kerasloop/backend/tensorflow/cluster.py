@@ -32,6 +32,8 @@ def make_cluster(model: keras.Model) -> Cluster:
             "`fit_custom` supports `MirroredStrategy` and `MultiWorkerMirroredStrategy`. The "
             f"model was made under `{type(strategy).__name__}`."
         )
+    if isinstance(strategy, tf.distribute.MirroredStrategy):
+        _tf.give_own_collective_group(strategy)
     size = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
     return Cluster(strategy.num_replicas_in_sync) if size == 1 else _Workers(strategy, size)
 

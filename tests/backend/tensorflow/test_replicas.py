@@ -170,6 +170,16 @@ def test_metrics_are_made_for_a_custom_loss_and_after_a_hook_compiles_again():
     assert_close(history(two_replicas().scope), history(contextlib.nullcontext))
 
 
+def test_a_later_strategy_in_the_process_trains_too():
+    for metrics in ([], ["mae"]):  # So that their reductions differ in size.
+        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+            model = two_layers(metrics=metrics)
+        model.fit_custom(X, Y, verbose=0)
+    alone = two_layers()
+    alone.fit_custom(X, Y, verbose=0)
+    assert_close(model, alone)
+
+
 def test_keras_is_left_as_it_was_after_an_error_in_a_replica():
     before = dict(vars(keras.src.losses.loss))
     with pytest.raises(ZeroDivisionError):
