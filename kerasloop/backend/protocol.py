@@ -61,7 +61,7 @@ class Backend(Protocol):
         """Returns among how many replicas Keras has split the batch of the running step."""
 
     def losses_of(self, model: keras.Model, shard: Shard) -> AbstractContextManager[Any]:
-        """Makes Keras's losses in this replica add up, by its share, to those of one device."""
+        """Makes Keras's losses in this replica add up, by its fraction, to those of one device."""
 
     # Looking into a step
 

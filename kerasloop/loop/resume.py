@@ -3,6 +3,8 @@
 import functools
 import math
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 
@@ -44,7 +46,7 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     take_leftovers(loop.mixin, feed, positions["training"]["data"])
     replayer.rewind()
     block = training.first_block()
-    check(feed.signature(), state["data"])
+    check(_comparable(feed, feed.signature()), _comparable(feed, state["data"]))
 
     # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
     with loop.stopwatch.timing(COMPILING):
@@ -91,6 +93,17 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     # 8. Restore the global generators, but for any that the source had moved by reading ahead.
     moved = worker["training"]["data"]["drawn_from"] if is_in_place else []
     randomness.restore({k: one for k, one in worker["generators"].items() if k not in moved})
+
+
+def _comparable(feed: ResumableFeed, found: Mapping[str, Any]) -> dict[str, Any]:
+    """A source that is shuffled afresh may begin with its short batch, and seem to be another."""
+    found = dict(found)
+    if feed.is_afresh and feed.source.order_seed is not None:
+        found["batch_size"] = None
+    if members := feed.source.members:
+        each = found.get("members", {}).items()
+        found["members"] = {k: _comparable(members[k], v) if k in members else v for k, v in each}
+    return found
 
 
 def _positions(loop: OuterLoop, own: WorkerState, chiefs: WorkerState) -> WorkerState:

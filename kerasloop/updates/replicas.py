@@ -13,11 +13,11 @@ from kerasloop.backend import backend
 
 @dataclasses.dataclass
 class Shard:
-    """One replica's rows of a batch. The batch's loss is the sum of theirs, each by its `share`."""
+    """One replica's rows of a batch. The batch's loss is the weighted mean of theirs."""
 
     data: Any
     replicas: int = 1
-    share: Any = 1  # Of the batch's rows. A number, or a float64 tensor.
+    fraction: Any = 1  # Of the batch's rows. A number, or a float64 tensor.
     is_copy: bool = False  # The batch could not be split, and every replica has all of it.
     is_empty: bool = False  # It has no rows of the batch, and `data` may be made up.
     loss_scale: float = 1  # By which Keras's losses are multiplied.
@@ -29,7 +29,7 @@ class Shard:
 
     def weigh(self, mean: Any) -> Any:
         """Returns this replica's term of a mean over the batch."""
-        return mean if self.replicas == 1 else mean * ops.cast(self.share, mean.dtype)
+        return mean if self.replicas == 1 else mean * ops.cast(self.fraction, mean.dtype)
 
     def weigh_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         """Returns what `Replicas.sum` turns into the batch's logs."""

@@ -8,6 +8,7 @@ import pytest
 from helpers import (
     EAGER,
     Kill,
+    Listed,
     Tape,
     after_step,
     counting,
@@ -278,3 +279,13 @@ def test_a_loaded_state_that_cuts_every_pass_short_gets_a_warning(tmp_path):
     Tape().fit_custom(Sticky(), max_steps=5, checkpoint=tmp_path, **EAGER)
     with pytest.warns(UserWarning, match="gave only the 3 batches that were left"):
         Tape().fit_custom(Sticky(), epochs=3, checkpoint=tmp_path, **EAGER)
+
+
+def test_a_dataset_that_is_shuffled_afresh_may_begin_with_its_short_batch(tmp_path):
+    batches, model = [numbered(0), numbered(1, rows=1)], Tape()
+    for steps in range(1, 17, 2):  # Each call stops inside a pass, and the next has a new order.
+        checkpoint = Checkpoint(tmp_path, replay="none")
+        with user_warnings():
+            model.fit_custom(Listed(batches), max_steps=steps, checkpoint=checkpoint, **EAGER)
+    assert len(model.trained()) == 15
+    assert set(model.trained()[1::2]) == {0, 1}

@@ -16,6 +16,7 @@ from kerasloop.mixin_state import MixinState
 from kerasloop.updates.building import forward_pass, has_call
 from kerasloop.updates.group import has_group
 from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.scopes import Scope
 
 
 def build(mixin: MixinState, batch: Any, method: str, eagerly: bool) -> None:
@@ -60,7 +61,7 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
             outside_trace(build_by_tracing, model, function, batch)
             return
     graph = contextlib.nullcontext() if tf.executing_eagerly() else _tf.scratch_graph()
-    with _strategy_scope(model), keras.StatelessScope(), graph:
+    with _strategy_scope(model), Scope(), graph:
         function(batch)
 
 

@@ -2,7 +2,7 @@
 
 Keras divides a mean by the number of replicas, which is right only if all count as many values. It
 leaves a sum or a single number as it is. Here each becomes the replica's estimate of the batch's
-loss, so that the estimates add up to that loss when each is weighed by its share of the rows.
+loss, so that the estimates add up to that loss when each is weighed by its fraction of the rows.
 """
 
 import contextlib
@@ -98,16 +98,17 @@ def _reduced(
         )
     if reduction in (None, "none") or (is_single and sample_weight is None and mask is None):
         return loss * shard.loss_scale
-    loss, share = ops.sum(loss), ops.cast(shard.share, loss.dtype)  # Keras leaves no rows as is.
+    loss = ops.sum(loss)  # Keras does not reduce an empty vector.
+    fraction = ops.cast(shard.fraction, loss.dtype)
     if reduction == "sum":
-        return shard.loss_scale * (loss if shard.is_copy else ops.divide_no_nan(loss, share))
+        return shard.loss_scale * (loss if shard.is_copy else ops.divide_no_nan(loss, fraction))
     divisor = _divisor(sample_weight, mask, reduction, loss.dtype)
     # Replicas cannot meet inside a branch or a loop.
     if divisor is None or tf.compat.v1.get_default_graph() is not trace:
         return loss
     divisor = tf.zeros_like(divisor) if shard.is_empty else tf.stop_gradient(divisor)
     total = tf.distribute.get_replica_context().all_reduce("SUM", divisor)
-    return loss * ops.divide_no_nan(divisor, total * share)
+    return loss * ops.divide_no_nan(divisor, total * fraction)
 
 
 def _divisor(sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> tf.Tensor | None:

@@ -23,10 +23,10 @@ def shard_of(data: Any, index: int, count: int, source: Source) -> Shard:
         leaves: list[Any] = []
         flatten(part := data.batches[index % len(data.batches)], leaves)
         first = next(leaf for leaf in leaves if leaf.shape.rank)
-        share = tf.cast(tf.shape(first)[0], tf.int64) / data.total_rows
-        return _SummedShard(part, count, share, is_empty=first.shape[0] == 0)
+        fraction = tf.cast(tf.shape(first)[0], tf.int64) / data.total_rows
+        return _SummedShard(part, count, fraction, is_empty=first.shape[0] == 0)
     rows, *others = sizes = sorted(_batch_sizes(data, source))
-    # One weight for a replica's loss is right only if it has the same share of every member.
+    # One weight for a replica's loss is right only if it has the same fraction of every member.
     if rows < count or (others and any(size % count for size in sizes)):
         return _SummedShard(data, count, 1 / count, is_copy=True)
     start, stop = bounds(rows, index, count)

@@ -157,11 +157,13 @@ def test_an_overridden_compute_loss_keeps_the_rule_of_fit_and_says_so():
 def test_metrics_are_made_for_a_custom_loss_and_after_a_hook_compiles_again():
     def loss(model, data, training):
         model.compute_metrics(*data, y_pred := model(data[0]))
-        return ops.mean((y_pred - data[1]) ** 2)
+        return model.compute_loss(*data, y_pred)
 
     def history(scope):
+        keras.utils.set_random_seed(0)
         with scope():
-            model = two_layers(optimizer={"default": Update("sgd", loss=loss)}, metrics=["mae"])
+            model = kerasloop.mix_in(keras.Sequential([layers.Dense(1, kernel_regularizer="l2")]))
+            model.compile({"default": Update("sgd", loss=loss)}, "mse", metrics=["mae"])
             hook = keras.callbacks.LambdaCallback(
                 on_epoch_end=lambda *_: model.compile("sgd", "mse", metrics=["mae"])
             )
