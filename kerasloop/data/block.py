@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerasloop.backend import backend
-from kerasloop.data.structure import Structure
+from kerasloop.data.structure import Structure, leaf_count
 
 MAX_BLOCK_STEPS = 512
 MAX_BLOCK_BYTES = 4 << 20
@@ -33,6 +33,14 @@ class BatchSpec:
     @property
     def rows(self) -> int:
         return next((shape[0] or 0 for shape in self.shapes if shape), 1)
+
+    def children(self) -> list["BatchSpec"]:
+        """Returns the spec of each item of the outermost container, in the order of the leaves."""
+        specs, stop = [], 0
+        for structure in self.structure[2]:
+            own = slice(stop, stop := stop + leaf_count(structure))
+            specs.append(BatchSpec(structure, self.shapes[own], self.dtypes[own]))
+        return specs
 
     @functools.cached_property
     def stacks(self) -> bool:
@@ -102,6 +110,14 @@ class Block:
             target[: stop - start] = column[start:stop]
         block.size, block.iterator_states = stop - start, self.iterator_states[start:stop]
         return block
+
+    def children(self) -> list["Block"]:
+        """Returns a block for each of its spec's children, with the same columns."""
+        columns = iter(self.columns)
+        return [
+            Block(spec, [next(columns) for _ in spec.shapes], self.size, self.first)
+            for spec in self.spec.children()
+        ]
 
     @functools.cached_property
     def finite_batches(self) -> int:

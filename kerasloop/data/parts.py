@@ -8,7 +8,7 @@ import numpy as np
 
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.buffer import Preprocessor
-from kerasloop.data.structure import LEAF, Structure, leaf_count
+from kerasloop.data.structure import LEAF, Structure
 
 
 class Parts:
@@ -29,14 +29,6 @@ def bounds(rows: int, replica: int, replicas: int) -> list[int]:
     return [-(-rows * edge // replicas) for edge in (replica, replica + 1)]
 
 
-def parts_spec(specs: Sequence[BatchSpec]) -> BatchSpec:
-    return BatchSpec(
-        parts_structure([spec.structure for spec in specs]),
-        ((), *(shape for spec in specs for shape in spec.shapes)),
-        (np.dtype(np.int64), *(dtype for spec in specs for dtype in spec.dtypes)),
-    )
-
-
 def parts_structure(structures: Sequence[Structure]) -> Structure:
     return Parts, None, (LEAF, *structures)
 
@@ -47,31 +39,24 @@ def has_parts(spec: BatchSpec) -> bool:
 
 def part_specs(spec: BatchSpec) -> list[BatchSpec]:
     """Returns the spec of each part. A batch that is not split is its own only part."""
-    if not has_parts(spec):
-        return [spec]
-    specs, stop = [], 1
-    for structure in spec.structure[2][1:]:
-        own = slice(stop, stop := stop + leaf_count(structure))
-        specs.append(BatchSpec(structure, spec.shapes[own], spec.dtypes[own]))
-    return specs
+    return spec.children()[1:] if has_parts(spec) else [spec]
 
 
 def split_parts(block: Block) -> list[Block]:
-    """Returns a block of views for each of the `part_specs`."""
-    if not has_parts(block.spec):
-        return [block]
-    columns = iter(block.columns[1:])
-    return [
-        Block(spec, [next(columns) for _ in spec.shapes], block.size, block.first)
-        for spec in part_specs(block.spec)
-    ]
+    """Returns a block for each of the `part_specs`."""
+    return block.children()[1:] if has_parts(block.spec) else [block]
 
 
-def joined_parts(parts: Sequence[Block], total_rows: int = 0) -> Block:
-    """Returns a block of `Parts`. Only the feed knows their total, and only just before a step."""
-    size = min(part.size for part in parts)
-    columns = [np.full(size, total_rows, np.int64), *(c for part in parts for c in part.columns)]
-    return Block(parts_spec([part.spec for part in parts]), columns, size, parts[0].first)
+def joined_parts(parts: Sequence[Block]) -> Block:
+    """Returns a block of `Parts`. Their total is 0 until the feed knows it, just before a step."""
+    size, specs = min(part.size for part in parts), [part.spec for part in parts]
+    spec = BatchSpec(
+        parts_structure([one.structure for one in specs]),
+        ((), *(shape for one in specs for shape in one.shapes)),
+        (np.dtype(np.int64), *(dtype for one in specs for dtype in one.dtypes)),
+    )
+    columns = [np.zeros(size, np.int64), *(c for part in parts for c in part.columns)]
+    return Block(spec, columns, size, parts[0].first)
 
 
 def with_total(batches: BlockSlice, total_rows: int) -> BlockSlice:

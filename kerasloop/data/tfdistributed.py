@@ -53,7 +53,7 @@ class DistributedSource(StreamSource):
 
     def _open(self) -> Iterator[Any]:
         iterators = [one for one in map(iter, self._pipelines) for _ in range(self._turns)]
-        return (parts for parts in itertools.zip_longest(*iterators))
+        return itertools.zip_longest(*iterators)
 
     def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
         structures, leaves = [], [np.zeros((), np.int64)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.buffer import Preprocessor
 from kerasloop.data.source import Source
-from kerasloop.data.structure import dict_structure, leaf_count
+from kerasloop.data.structure import dict_structure
 
 
 def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches: int) -> Block:
@@ -25,12 +25,8 @@ def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches
 
 def _split(block: Block) -> dict[str, Block]:
     """Returns the members' blocks that `joined` made this one of."""
-    (_, keys, structures), spec = block.spec.structure, block.spec
-    parts, start = {}, 0
-    for key, structure in zip(keys, structures, strict=True):
-        own = slice(start, start := start + leaf_count(structure))
-        own_spec = BatchSpec(structure, spec.shapes[own], spec.dtypes[own])
-        parts[key] = Block(own_spec, block.columns[own], block.size, block.first)
+    keys = block.spec.structure[1]
+    parts = dict(zip(keys, block.children(), strict=True))
     return {key: parts[key] for key in keys.as_written}
 
 

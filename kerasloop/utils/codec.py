@@ -85,7 +85,7 @@ class Encoder:
     def _chunk(self, items: list[Any], start: int, path: str) -> bytes:
         items, known = items[start : start + _CHUNK_ITEMS], self._chunks.get((path, start))
         if known is None or not all(map(operator.is_, known[0], items)):
-            encoded = zlib.compress(b"\n".join(encode(items, path)), level=1)
+            encoded = zlib.compress(to_bytes(items, path), level=1)
             known = self._chunks[path, start] = items, encoded
         return known[1]
 
@@ -106,8 +106,8 @@ def decode(text: bytes, data: bytes) -> Any:
         if tag == "typed":
             return _with_type(content, tagged)
         if tag == "chunks":
-            chunks = (zlib.decompress(data[start:end]).split(b"\n", 1) for start, end in content)
-            return [item for chunk in chunks for item in decode(*chunk)] + tagged["rest"]
+            chunks = (zlib.decompress(data[start:end]) for start, end in content)
+            return [item for chunk in chunks for item in from_bytes(chunk)] + tagged["rest"]
         if tag == "deque":
             return collections.deque(content, tagged["maxlen"])
         if tag in ("tuple", "set"):
@@ -121,6 +121,15 @@ def decode(text: bytes, data: bytes) -> Any:
         return array[()] if tag == "scalar" else array
 
     return json.loads(text, object_hook=revive)
+
+
+def to_bytes(value: Any, path: str = "state") -> bytes:
+    """Returns both results of `encode` as one. The JSON has no newline."""
+    return b"\n".join(encode(value, path))
+
+
+def from_bytes(encoded: bytes) -> Any:
+    return decode(*encoded.split(b"\n", 1))
 
 
 def check_types(value: Any, path: str) -> None:

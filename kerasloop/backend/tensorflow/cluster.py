@@ -69,8 +69,7 @@ class _Workers(Cluster):
             ) from error
 
     def _encoded(self, value: Any) -> bytes:
-        return b"\n".join(codec.encode(value))
+        return codec.to_bytes(value)
 
     def _exchange(self, encoded: bytes) -> list[Any]:
-        received = messages.all_gather(encoded, self.rank, self.size)
-        return [codec.decode(*message.split(b"\n", 1)) for message in received]
+        return list(map(codec.from_bytes, messages.all_gather(encoded, self.rank, self.size)))
