@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -347,6 +348,29 @@ def failing_share(strategy):
         return f"{type(error).__name__}: {error}"
 
 
+def bad_row(strategy):
+    """Returns the warnings for a NaN that only the second worker reads."""
+    x = X[:4].copy()
+    x[3, 1] = np.nan
+    with strategy.scope(), user_warnings() as warned:
+        two_layers().fit_custom(x, Y[:4], shuffle=False, verbose=0)
+    return warned
+
+
+@dataclasses.dataclass
+class Record:
+    x: np.ndarray
+
+
+def unsendable(strategy):
+    with strategy.scope():
+        model = two_layers()
+    try:
+        model.fit_custom(lambda: [(Record(X), Y)], verbose=0)
+    except (TypeError, RuntimeError) as error:
+        return str(error)
+
+
 def sharing(strategy, rank, folder):
     resumed = []
     for stop in (3, 5):  # After the chief's share has ended, and before.
@@ -358,6 +382,8 @@ def sharing(strategy, rank, folder):
         "other arrays": other_arrays(strategy.scope, rank),
         "unusual": unusual_batches(strategy.scope),
         "failing": failing_share(strategy),
+        "bad row": bad_row(strategy),
+        "unsendable": unsendable(strategy),
         "unbroken": uneven_shares(strategy),
         "resumed": resumed,
         "varying": varying_lengths(strategy),

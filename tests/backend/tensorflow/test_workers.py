@@ -71,8 +71,11 @@ def test_each_worker_reads_its_own_share_or_gets_the_chiefs_batches(tmp_path):
     assert other["other arrays"][1] == []
     assert chief["failing"].startswith("RuntimeError: Worker 1 failed with InvalidArgumentError")
     assert "division by zero" in other["failing"]
+    assert "NaN in x at [1, 1], in the part of replica 1" in chief["bad row"][0]
+    assert other["bad row"] == []
     alone = contextlib.nullcontext
     for found in (chief, other):
+        assert "only tuples and dicts of arrays" in found["unsendable"]
         assert_close(found["other arrays"][0], replicated.other_arrays(alone, 0)[0])
         assert_close(found["unusual"], replicated.unusual_batches(alone))
         assert_close(found["unbroken"], replicated.uneven_shares(None))
