@@ -14,20 +14,14 @@ import kerasloop
 SIDES = ("fit", "fit_custom")
 
 
-def measure(names: list[str], rounds: int, steps: int | None = None) -> None:
-    """Makes one pass, of each row's own length or of `steps`.
-
-    Many passes over a few batches would learn their noise, at a pace that depends on the order.
-    """
+def measure(names: list[str], rounds: int) -> None:
     for side in SIDES:  # What a process does only once should count against neither.
         ROWS["one-batch"].trainer(side)()
     table("row, cold", "steps", "`fit`, seconds", "`fit_custom`")
     for name in names:
-        if steps and ROWS[name].workload.batches == 1:
-            continue
         seconds: dict[str, list[float]] = {side: [] for side in SIDES}
         for _ in range(rounds):
-            sides = {side: ROWS[name].trainer(side, steps) for side in SIDES}
+            sides = {side: ROWS[name].trainer(side) for side in SIDES}
             for side, trainer in sides.items():
                 seconds[side].append(timed(trainer))
         check_sides(name, sides)

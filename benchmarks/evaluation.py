@@ -34,15 +34,15 @@ def measure(name: str, rounds: int) -> None:
         "evaluate": lambda: plain.evaluate(*arguments, callbacks=[theirs]),
         "evaluate_custom": lambda: mixed.evaluate_custom(*arguments, callbacks=[ours]),
     }
-    whole = in_turns(calls, rounds)
+    in_turns(calls, rounds)
     np.testing.assert_allclose(ours.loss, theirs.loss, rtol=1e-5)
-    row(name, Ratio.of(theirs.seconds[1:], ours.seconds[1:]), Ratio.of(*whole.values()))
+    row(name, Ratio.of(theirs.seconds[1:], ours.seconds[1:]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    table("row", "steps only", "whole call")
+    table("row", "`evaluate_custom`")
     for name in WORKLOADS:
         measure(name, rounds)

@@ -15,7 +15,7 @@ import keras_tuner
 import mlflow
 import wandb
 from keras_tuner.src.engine.tuner_utils import TunerCallback
-from measuring import Ratio, in_turns, row, table
+from measuring import Ratio, Stopwatch, in_turns, row, table, timed_steps
 from rows import ROWS
 from wandb.integration.keras import WandbMetricsLogger
 
@@ -31,14 +31,13 @@ def measure(makers: dict[str, Callable[[], keras.callbacks.Callback]]) -> None:
     x, y = ROWS["tabular"].workload.data(STEPS)
     model = ROWS["tabular"].trainer("fit_custom").model
 
-    def train(*make: Callable[[], keras.callbacks.Callback]) -> None:
-        model.fit_custom(x, y, epochs=EPOCHS, verbose=0, callbacks=[one() for one in make])
+    def train(*make: Callable[[], keras.callbacks.Callback], callbacks: list[Stopwatch]) -> None:
+        callbacks = [*(one() for one in make), *callbacks]
+        model.fit_custom(x, y, epochs=EPOCHS, verbose=0, callbacks=callbacks)
+        mlflow.flush_async_logging()  # Or its thread would slow the next call.
 
-    calls = {"none": train}
-    for name, one in makers.items():
-        calls[name] = functools.partial(train, one)
-        calls[f"after {name}"] = mlflow.flush_async_logging  # Or its thread would slow the next.
-    seconds = in_turns(calls, ROUNDS)
+    calls = {"none": train} | {name: functools.partial(train, one) for name, one in makers.items()}
+    seconds = in_turns(calls, ROUNDS, timed_steps)
     table("callback", "time, against none")
     for name in makers:
         row(name, Ratio.of(seconds[name], seconds["none"]))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import multiprocessing
+import os
 import resource
 import weakref
 
@@ -11,7 +12,7 @@ import models
 import numpy as np
 import psutil
 from measuring import Ratio, in_turns, row, table
-from rows import ROWS, generator
+from rows import ROWS, Trainer, generator
 
 CASES = {
     "tabular": models.TABULAR,
@@ -31,6 +32,8 @@ def peak_mebibytes(name: str, side: str) -> float:
 
 def measure_peaks() -> None:
     table("peak memory, MiB", "`fit`", "`fit_custom`")
+    # On a GPU, the first process would otherwise take all the card's memory.
+    os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     # Forked from a small server, since a process starts with the peak of its parent.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([])
@@ -43,7 +46,7 @@ def measure_peaks() -> None:
 def measure_growth(rounds: int) -> None:
     calls = {size: ROWS["tabular"].trainer("fit_custom", size) for size in (18_000, 1_800)}
     table("ten times the data", "times as long")
-    row("tabular", Ratio.of(*in_turns(calls, rounds).values()))
+    row("tabular", Ratio.of(*in_turns(calls, rounds, Trainer.time_steps).values()))
 
 
 def usage() -> tuple[int, int]:

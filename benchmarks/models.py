@@ -99,6 +99,22 @@ def convolutional(*filters: int) -> Body:
     return chain(make)
 
 
+def residual(*filters: int) -> Body:
+    def convolve(x: keras.KerasTensor, width: int, size: int, stride: int) -> keras.KerasTensor:
+        x = layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(x)
+
+    def body(x: keras.KerasTensor) -> keras.KerasTensor:
+        x = layers.ReLU()(convolve(x, filters[0], 3, 1))
+        for width in filters:
+            stride = 1 if width == x.shape[-1] else 2
+            inner = convolve(layers.ReLU()(convolve(x, width, 3, stride)), width, 3, 1)
+            x = layers.ReLU()(inner + (x if stride == 1 else convolve(x, width, 1, stride)))
+        return layers.GlobalAveragePooling2D()(x)
+
+    return body
+
+
 def normalized(width: int) -> Body:
     return chain(
         lambda: [
@@ -113,9 +129,9 @@ def normalized(width: int) -> Body:
 TABULAR = Workload((30,), dense(64, 64), 1800, 32)
 MLP = Workload((28, 28), dense(128), 1800, 32)
 EMBEDDING = Workload((20,), embedded(50_000, 64), 100, 64, vocabulary=50_000)
-ATTENTION = Workload((28, 28), attention(64, 2, 4), 100, 32)
 TRANSFORMER = Workload((64,), embedded(8000, 128, transformer(128, 2, 4)), 50, 16, vocabulary=8000)
 LSTM_1 = Workload((28, 3), recurrent(layers.LSTM, 121, 121), 200, 1)
-LSTM_32 = Workload((28, 28), recurrent(layers.LSTM, 121, 121), 100, 32)
+LSTM = Workload((28, 28), recurrent(layers.LSTM, 121, 121), 100, 32)
+RESNET = Workload((32, 32, 3), residual(16, 32, 64), 30, 32)
 CNN = Workload((28, 28, 1), convolutional(32, 64), 100, 64)
 WIDE = Workload((784,), normalized(1024), 50, 256)

@@ -9,7 +9,7 @@ import tracemalloc
 
 import keras
 import models
-from measuring import Ratio, check_same_work, in_turns, row, table
+from measuring import Ratio, check_same_work, in_turns, row, table, timed_steps
 
 import kerasloop
 
@@ -23,7 +23,7 @@ def time_ratios(workload: models.Workload, epochs: int, rounds: int) -> list[Rat
         mode: functools.partial(model.fit_custom, *data, record_steps=mode, **options)
         for mode, model in sides.items()
     }
-    seconds = in_turns(calls, rounds)
+    seconds = in_turns(calls, rounds, timed_steps)
     steps = [int(model.optimizer.iterations) for model in sides.values()]
     check_same_work("record", steps, [m.history.history["loss"][-1] for m in sides.values()])
     return [Ratio.of(seconds[mode], seconds[False]) for mode in MODES[1:]]

@@ -5,7 +5,7 @@ import functools
 from unittest import mock
 
 from keras import layers
-from measuring import Ratio, check_same_work, in_turns, row, table
+from measuring import Ratio, check_same_work, in_turns, row, table, timed_steps
 from models import Workload, recurrent
 
 from kerasloop.backend.tensorflow import recurrence
@@ -36,7 +36,7 @@ def measure(rounds: int) -> None:
                         mock.patch.object(recurrence, left_out, contextlib.nullcontext)
                     )
                 calls[left_out]()  # The model keeps this trace.
-        with_both, *without_one = in_turns(calls, rounds).values()
+        with_both, *without_one = in_turns(calls, rounds, timed_steps).values()
         steps = [int(model.optimizer.iterations) for model in models]
         check_same_work(name, steps, [model.history.history["loss"][-1] for model in models])
         row(name, *(Ratio.of(seconds, with_both) for seconds in without_one))

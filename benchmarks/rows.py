@@ -3,14 +3,13 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import models
 import numpy as np
-import tensorflow as tf
-from measuring import check_same_work
+from measuring import IS_TENSORFLOW, FitStopwatch, Stopwatch, check_same_work, timed_steps
 
 Feeding = Callable[[np.ndarray, np.ndarray, int], dict[str, Any]]
 
@@ -34,6 +33,8 @@ def slow_generator(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
 
 
 def pipeline(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
+    import tensorflow as tf
+
     rows = tf.data.Dataset.from_tensor_slices((x, y))
     return {"x": rows.shuffle(1024).batch(size).prefetch(tf.data.AUTOTUNE), "shuffle": False}
 
@@ -49,14 +50,13 @@ def with_batch_callback(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, An
 @dataclasses.dataclass(frozen=True)
 class Row:
     workload: models.Workload
-    feeding: Feeding
-    target: float  # The ratio to default `fit` that `fit_custom` should reach.
-    tuned_jit: bool = True
+    feeding: Feeding = arrays
     tuned_steps: int = 50
     calls: int = 1
 
     def trainer(self, side: str, batches: int | None = None) -> "Trainer":
-        tuning = {"steps_per_execution": self.tuned_steps, "jit_compile": self.tuned_jit}
+        jit_compile = True if IS_TENSORFLOW else "auto"
+        tuning = {"steps_per_execution": self.tuned_steps, "jit_compile": jit_compile}
         model = self.workload.model(side == "fit_custom", **(tuning if side == "tuned" else {}))
         x, y = self.workload.data(batches)
         return Trainer(model, lambda: self.feeding(x, y, self.workload.batch_size), self.calls)
@@ -68,10 +68,14 @@ class Trainer:
     arguments: Callable[[], dict[str, Any]]
     calls: int = 1
 
-    def __call__(self, **more: Any) -> None:
+    def __call__(self, callbacks: Sequence[keras.callbacks.Callback] = (), **more: Any) -> None:
         fit = getattr(self.model, "fit_custom", self.model.fit)
         for _ in range(self.calls):
-            fit(**{"verbose": 0, **self.arguments(), **more})
+            arguments = {"verbose": 0, **self.arguments(), **more}
+            fit(callbacks=[*arguments.pop("callbacks", []), *callbacks], **arguments)
+
+    def time_steps(self) -> float:
+        return timed_steps(self, Stopwatch if hasattr(self.model, "fit_custom") else FitStopwatch)
 
     @property
     def steps(self) -> int:
@@ -87,19 +91,21 @@ def check_sides(name: str, sides: dict[str, Trainer]) -> None:
 
 
 ROWS = {
-    "tabular": Row(models.TABULAR, arrays, 20),
-    "generator": Row(models.TABULAR, generator, 20),
-    "tf.data": Row(models.TABULAR, pipeline, 8),
-    "batch-callback": Row(models.TABULAR, with_batch_callback, 2, tuned_steps=1),
-    "one-batch": Row(
-        dataclasses.replace(models.TABULAR, batches=1), arrays, 10, tuned_steps=1, calls=20
-    ),
-    "mlp": Row(models.MLP, arrays, 7),
-    "embedding": Row(models.EMBEDDING, arrays, 2),
-    "attention": Row(models.ATTENTION, arrays, 3),
-    "lstm-1": Row(models.LSTM_1, arrays, 3),
-    "lstm-32": Row(models.LSTM_32, arrays, 1.2, tuned_jit=False),
-    "cnn": Row(models.CNN, arrays, 1.1, tuned_jit=False),
-    "wide": Row(models.WIDE, arrays, 1.0, tuned_jit=False),
-    "slow-input": Row(models.CNN, slow_generator, 0.95, tuned_jit=False),
+    "tabular": Row(models.TABULAR),
+    "mlp": Row(models.MLP),
+    "transformer": Row(models.TRANSFORMER),
+    # On JAX, `steps_per_execution` puts the convolutions in a loop, where they are much slower.
+    "resnet": Row(models.RESNET, tuned_steps=1),
+    "cnn": Row(models.CNN, tuned_steps=1),
+    "lstm": Row(models.LSTM),
+    "wide": Row(models.WIDE),
+    "embedding": Row(models.EMBEDDING),
+    "lstm-1": Row(models.LSTM_1),
+    "generator": Row(models.TABULAR, generator),
+    "tf.data": Row(models.TABULAR, pipeline),
+    "batch-callback": Row(models.TABULAR, with_batch_callback, tuned_steps=1),
+    "one-batch": Row(dataclasses.replace(models.TABULAR, batches=1), tuned_steps=1, calls=20),
+    "slow-input": Row(models.CNN, slow_generator, tuned_steps=1),
 }
+if not IS_TENSORFLOW:
+    del ROWS["tf.data"]

@@ -1,46 +1,77 @@
-"""Measures `fit_custom` beside `fit`, and prints Markdown tables. Ratios are times faster."""
+"""Measures `fit_custom` on the backend and the device that Keras uses. Prints Markdown tables."""
 
 import argparse
+import importlib
+import os
 import pathlib
+import statistics
+import sys
 
-import cold
-import engines
-import everyday
 import keras
-import memory
-import psutil
-import recurrent
-import replays
-import saves
-import tensorflow as tf
-import warm
+from measuring import timed
 from rows import ROWS
 
+BACKEND = keras.config.backend()
+# Each section's module, its function, and the options that it takes.
 SECTIONS = {
-    "warm": lambda options: warm.measure(options.rows, options.rounds, options.chart),
-    "callbacks": lambda options: everyday.measure_callbacks(options.rounds),
-    "gan": lambda options: everyday.measure_gan(options.rounds),
-    "cold": lambda options: cold.measure(options.rows, options.rounds),
-    "long": lambda options: cold.measure(options.rows, options.rounds, steps=2000),
-    "lengths": lambda options: cold.measure_lengths(options.rounds),
-    "sizes": lambda options: cold.measure_sizes(options.rounds),
-    "engines": lambda options: engines.measure(options.rounds),
-    "recurrent": lambda options: recurrent.measure(options.rounds),
-    "peaks": lambda options: memory.measure_peaks(),
-    "growth": lambda options: memory.measure_growth(options.rounds),
-    "endurance": lambda options: memory.measure_endurance(),
-    "saves": lambda options: saves.measure(options.rounds),
-    "history": lambda options: saves.measure_history(options.rounds),
-    "replays": lambda options: replays.measure(),
-}
+    "warm": "warm.measure rows rounds batches chart",
+    "cold": "cold.measure rows rounds",
+    "callbacks": "everyday.measure_callbacks rounds",
+    "peaks": "memory.measure_peaks",
+    "growth": "memory.measure_growth rounds",
+    "endurance": "memory.measure_endurance",
+    "saves": "saves.measure rounds",
+    "history": "saves.measure_history rounds",
+} | {
+    "tensorflow": {
+        "wait": "warm.measure_wait rows rounds",
+        "engines": "engines.measure rounds",
+        "gan": "gan.measure rounds",
+        "lengths": "cold.measure_lengths rounds",
+        "sizes": "cold.measure_sizes rounds",
+        "recurrent": "recurrent.measure rounds",
+        "replays": "replays.measure",
+    },
+    "jax": {"bare": "bare.measure rows rounds"},
+    "torch": {},
+}[BACKEND]
 
-if __name__ == "__main__":
+
+def device_name() -> str:
+    library = sys.modules[BACKEND]
+    if BACKEND == "tensorflow" and (cards := library.config.get_visible_devices("GPU")):
+        return library.config.experimental.get_device_details(cards[0]).get("device_name", "a GPU")
+    if BACKEND == "jax" and library.default_backend() != "cpu":
+        return library.devices()[0].device_kind
+    if BACKEND == "torch" and library.cuda.is_available():
+        return library.cuda.get_device_name()
+    return f"{os.cpu_count()} CPU cores"
+
+
+def product_rate(size: int = 2048) -> float:
+    """Returns the GFLOP/s of a large matrix product, which no training step can pass."""
+    matrix = keras.random.normal((size, size), seed=0)
+    seconds = [timed(lambda: float(keras.ops.matmul(matrix, matrix)[0, 0])) for _ in range(9)]
+    return 2 * size**3 / statistics.median(seconds) / 1e9
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=["warm"])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=pathlib.Path, default="runs/speed.png")
-    arguments = parser.parse_args()
-    print(f"Keras {keras.__version__}, TensorFlow {tf.__version__}, {psutil.cpu_count()} cores")
-    for section in arguments.only:
-        SECTIONS[section](arguments)
+    parser.add_argument("--batches", type=int, help="of a warm row; a multiple of 50")
+    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the warm rows")
+    options = vars(parser.parse_args(arguments))
+    print(
+        f"Keras {keras.__version__}, {BACKEND} {sys.modules[BACKEND].__version__}, {device_name()}"
+    )
+    print(f"A large matrix product runs at {product_rate():.0f} GFLOP/s.")
+    for section in options["only"]:
+        path, *names = SECTIONS[section].split()
+        module, function = path.split(".")  # Imported late, since some need TensorFlow or JAX.
+        getattr(importlib.import_module(module), function)(*map(options.get, names))
+
+
+if __name__ == "__main__":
+    main()

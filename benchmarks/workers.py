@@ -115,6 +115,7 @@ def launch(count: int, task: str) -> Any:
         server.close()
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         environment = os.environ | {"TF_CONFIG": config, "no_proxy": "127.0.0.1"}
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # Two workers cannot share one GPU.
         command = [sys.executable, __file__, task]
         workers.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE))
     try:

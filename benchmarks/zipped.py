@@ -9,7 +9,7 @@ import keras
 import models
 import numpy as np
 from keras import ops
-from measuring import Ratio, check_same_work, in_turns, row, table
+from measuring import Ratio, check_same_work, in_turns, row, table, timed_steps
 
 import kerasloop
 
@@ -33,7 +33,7 @@ def measure(workload: models.Workload, labelled: int | None, rounds: int) -> Rat
     for name, model in sides.items():
         model.compile({"default": kerasloop.Update("adam", loss=loss)}, model.loss)
         calls[name] = functools.partial(model.fit_custom, sources[name], epochs=EPOCHS, verbose=0)
-    seconds = in_turns(calls, rounds)
+    seconds = in_turns(calls, rounds, timed_steps)
     steps = [int(model.optimizer.iterations) for model in sides.values()]
     check_same_work("zip", steps, [model.history.history["loss"][-1] for model in sides.values()])
     return Ratio.of(seconds["zip"], seconds["one"])
