@@ -1,6 +1,5 @@
 """A small GAN of two updates, beside `fit` with a hand-written step."""
 
-
 import keras
 import numpy as np
 import tensorflow as tf

@@ -247,7 +247,7 @@ class Runner(Protocol):
         """Traces and compiles whatever is missing, and moves nothing."""
 
     def stage(self, block: Block) -> None:
-        """Starts to copy the next block to the device, while a launched job runs."""
+        """Starts to copy the next block to the device, while a job runs."""
 
     def effects(self, known: list[Any]) -> Effects:
         """Returns those of the step on the first batch, without the `known` variables."""

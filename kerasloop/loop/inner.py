@@ -157,7 +157,9 @@ class InnerLoop:
             if read is None:
                 with watching:
                     return job.run()
-            return self._read_beside(job.run, functools.partial(read, seconds)).result()
+            running = self._read_beside(job.run, functools.partial(read, seconds))
+            self._stage()
+            return running.result()
         except Exception as error:
             if job.explain:
                 job.explain(error)

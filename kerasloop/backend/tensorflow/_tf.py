@@ -22,6 +22,8 @@ _read_only_indices = Private(
 _FuncGraph = Private("tensorflow:__internal__.FuncGraph")
 _CompositeTensor = Private("tensorflow:__internal__.CompositeTensor")
 _XlaContext = Private("tensorflow.python.ops.control_flow_ops:XLAControlFlowContext")
+optimization_barrier = Private("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
+uses_onednn = Private("tensorflow.python.util._pywrap_util_port:IsMklEnabled")
 _eager_context = Private("tensorflow.python.eager.context:context")
 Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
 _DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
@@ -65,11 +67,14 @@ def is_stateful(kind: str) -> bool:
 
 
 @contextlib.contextmanager
-def watching_operations(note: Callable[[str, Sequence[Any]], None]) -> Iterator[None]:
-    """Reports the kind and the inputs of each operation that this thread runs or traces."""
+def watching_operations(note: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """Reports the kind, inputs and outputs of each operation that this thread runs or traces.
 
-    def callback(kind: str | bytes, inputs: Sequence[Any], *_: Any, **__: Any) -> None:
-        note(tf.compat.as_str(kind), inputs)
+    In a trace, tensors that `note` returns take the place of the outputs.
+    """
+
+    def callback(kind: str | bytes, inputs: Any, _: Any, outputs: Any, *__: Any, **___: Any) -> Any:
+        return note(tf.compat.as_str(kind), inputs, outputs)
 
     _add_op_callback(callback)
     try:

@@ -1,6 +1,5 @@
 """The analysis of a traced step, as far as the choice of an engine depends on it."""
 
-import collections
 import dataclasses
 import itertools
 import math
@@ -15,18 +14,7 @@ from kerasloop.backend.tensorflow.probing import is_probing
 _SIDE_EFFECTS = {"Assert", "CheckNumerics", "CheckNumericsV2", "Print", "PrintV2", "Timestamp"}
 _PYTHON = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 _SAMPLERS = ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler", "SampleDistorted")
-_PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
 _FREE = {"Const", "Placeholder", "Identity", "NoOp"}
-
-
-# Kinds of work. All but the last are counted in multiplications.
-PRODUCTS = "matrix products"
-RECURRENCE = "recurrent matrix products"
-CONVOLUTIONS = "convolutions"
-RANDOM_NUMBERS = "random numbers"
-# On a CPU, XLA saves the dispatch of every operation, but does some work more slowly than the
-# graph. With so much of one kind of work for each operation of the step, the two about cancel.
-BREAK_EVEN = {PRODUCTS: 5_000_000, RECURRENCE: 30_000, CONVOLUTIONS: 3_000, RANDOM_NUMBERS: 200}
 
 
 @dataclasses.dataclass
@@ -35,9 +23,12 @@ class Analysis:
 
     obstacle: str | None = None  # Why XLA cannot run the step as it is.
     stateful_random: str | None = None
+    draws_numbers: bool = False  # From a seed, which XLA and the graph use differently.
     has_control_flow: bool = False
+    has_barrier: bool = False
     operations: int = 0
-    work: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    convolved: int = 0  # Multiplications in convolutions.
+    recurrent: int = 0  # Multiplications in one turn of each loop over a sequence.
 
 
 def analyse(graph: tf.Graph) -> Analysis:
@@ -48,12 +39,13 @@ def analyse(graph: tf.Graph) -> Analysis:
             continue
         found.operations += 1
         found.has_control_flow |= kind.removeprefix("Stateless") in ("While", "If", "Case")
-        if kind in _PRODUCTS:
-            found.work[RECURRENCE if is_recurrent else PRODUCTS] += _multiplications(operation)
+        found.has_barrier |= kind == "XlaOptimizationBarrier"
+        if kind == "MatMul" and is_recurrent:
+            found.recurrent += _multiplications(operation)
         elif "Conv" in kind and "Convert" not in kind:
-            found.work[CONVOLUTIONS] += _convolved(operation)
+            found.convolved += _convolved(operation)
         elif _samples(kind) and kind.startswith("Stateless"):
-            found.work[RANDOM_NUMBERS] += _size(operation.outputs[0])
+            found.draws_numbers = True
         elif is_stateful_random(kind):
             found.stateful_random = kind
             found.obstacle = f"it draws from the stateful random op {kind}"
@@ -62,6 +54,10 @@ def analyse(graph: tf.Graph) -> Analysis:
         elif any(tensor.dtype == tf.string for tensor in operation.inputs):
             found.obstacle = found.obstacle or f"its {kind} op works on strings"
     return found
+
+
+def has_accelerator() -> bool:
+    return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
 
 def is_stateful_random(kind: str) -> bool:
@@ -82,22 +78,9 @@ def _operations(graph: tf.Graph, is_recurrent: bool) -> Iterator[tuple[tf.Operat
 
 
 def _multiplications(product: tf.Operation) -> int:
-    """Counts a length that is not known as 1."""
-    tensors = (*product.inputs, product.outputs[0])
-    sizes = [[length or 1 for length in t.shape] if t.shape.rank else [] for t in tensors]
-    if product.type == "Einsum":
-        letters = product.get_attr("equation").decode().replace("->", ",").split(",")
-        lengths: dict[str, int] = {}
-        for word, size in zip(letters, sizes, strict=True):
-            head, _, tail = word.partition("...")
-            lengths.update(zip(head, size, strict=False))
-            lengths.update(zip(tail[::-1], size[::-1], strict=False))
-            if "..." in word:
-                lengths["..."] = math.prod(size[len(head) : len(size) - len(tail)])
-        return math.prod(lengths.values())
-    transposed = product.get_attr("transpose_a" if product.type == "MatMul" else "adj_x")
-    inner = sizes[0][-2 if transposed else -1] if sizes[0] else 1
-    return math.prod(sizes[-1]) * inner
+    shape = product.inputs[0].shape
+    inner = shape[0 if product.get_attr("transpose_a") else 1] if shape.rank else None
+    return _size(product.outputs[0]) * (inner or 1)
 
 
 def _convolved(convolution: tf.Operation) -> int:
@@ -113,4 +96,5 @@ def _convolved(convolution: tf.Operation) -> int:
 
 
 def _size(tensor: tf.Tensor) -> int:
+    """Counts a length that is not known as 1."""
     return math.prod(length or 1 for length in tensor.shape) if tensor.shape.rank else 1

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kerasloop import _keras
 from kerasloop.backend.tensorflow import _tf
-from kerasloop.backend.tensorflow.analysis import BREAK_EVEN, Analysis
+from kerasloop.backend.tensorflow.analysis import Analysis, has_accelerator
 from kerasloop.backend.tensorflow.traced_step import TracedStep
 from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.source import Source
@@ -15,6 +15,11 @@ from kerasloop.mixin_state import MixinState
 from kerasloop.utils.checks import warn
 
 logger = logging.getLogger("kerasloop")
+
+# On a CPU, XLA saves the dispatch of every operation, but does two kinds of work more slowly than
+# the graph. With so many multiplications for each operation of the step, the two about cancel.
+_MOST_CONVOLVED = 2_000
+_MOST_RECURRENT = 20_000
 
 
 class Choice(NamedTuple):
@@ -117,10 +122,10 @@ def asked_engine(mixin: MixinState, engine: str) -> Choice | None:
 def faster_engine(step: Analysis, shapes_vary: bool) -> Choice:
     if shapes_vary:
         return Choice("graph", "shapes vary, and XLA would compile again for each")
-    if any(device.device_type != "CPU" for device in tf.config.get_visible_devices()):
+    if has_accelerator():
         return Choice("xla", "there is an accelerator, where Keras chooses XLA too")
-    loads = {kind: step.work[kind] / max(1, step.operations) / n for kind, n in BREAK_EVEN.items()}
-    load, heaviest = sum(loads.values()), max(loads, key=loads.__getitem__)
-    if load > 1:
-        return Choice("graph", f"XLA is slow at so many {heaviest} (load {load:.2f})")
-    return Choice("xla", f"its operations are small (load {load:.2f})")
+    if step.convolved > _MOST_CONVOLVED * step.operations:
+        return Choice("graph", "on a CPU, XLA is slow at convolutions of this size")
+    if step.recurrent > _MOST_RECURRENT * step.operations and _tf.uses_onednn():
+        return Choice("graph", "with oneDNN, the graph is quick at recurrent layers of this size")
+    return Choice("xla", "it has no work at which XLA is slow")

@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_logs
 from kerasloop.backend.tensorflow import _tf, building
-from kerasloop.backend.tensorflow.analysis import RANDOM_NUMBERS
 from kerasloop.backend.tensorflow.engines import EngineSelector
 from kerasloop.backend.tensorflow.replicas import StrategyReplicas
 from kerasloop.backend.tensorflow.state import EagerEffects, effects_of_trace
-from kerasloop.backend.tensorflow.tensors import batch_at
+from kerasloop.backend.tensorflow.tensors import batch_at, stacked
 from kerasloop.backend.tensorflow.traced_step import TracedStep
 from kerasloop.backend.tensorflow.traces import ShapeHistory, TraceCache, trace
 from kerasloop.checkpoint.schema import RunnerState
@@ -120,7 +119,9 @@ class TensorFlowRunner:
         return Job(run_all, steps, traced.log_names, explain, compiles=is_new)
 
     def stage(self, block: Block) -> None:
-        """No job here is launched."""
+        if block.size > 1 and block.spec.stacks and self.engine in ("xla", "graph"):
+            stacked(block, padded=self.engine == "xla")
+            block.finite_batches  # noqa: B018 (It is cached.)
 
     def effects(self, known: list[Any]) -> Effects:
         if (traced := self._first_trace) is None:
@@ -176,7 +177,7 @@ class TensorFlowRunner:
 
     def _may_mix_engines(self) -> bool:
         """Tells whether a step on the graph, among steps on XLA, would change only rounding."""
-        is_random = self._first_trace and self._first_trace.analysis.work[RANDOM_NUMBERS]
+        is_random = self._first_trace and self._first_trace.analysis.draws_numbers
         return not (self._selector.asked or is_random)
 
     def _run(self, call: Callable[[], BlockLogs], timed: TracedStep | None) -> BlockLogs:

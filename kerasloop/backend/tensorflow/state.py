@@ -68,7 +68,7 @@ class EagerEffects:
         self._stateful_random: str | None = None
         self._handles: dict[int, tf.Tensor] = {}
 
-    def note(self, kind: str, inputs: Sequence[Any]) -> None:
+    def note(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if is_stateful_random(kind):
             self._stateful_random = kind
         elif kind in _USES:

@@ -66,7 +66,7 @@ class TracedStep:
     @property
     def suits_graph(self) -> bool:
         """Whether the trace is the one that `fit` would make without XLA."""
-        return not (self._for_xla and self.analysis.has_control_flow)
+        return not (self._for_xla and (self.analysis.has_control_flow or self.analysis.has_barrier))
 
     @property
     def loops(self) -> bool:

@@ -1,5 +1,6 @@
 """The traces of a step: the shapes for which they are made, and how long they are kept."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -8,6 +9,7 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.backend.tensorflow import _tf
+from kerasloop.backend.tensorflow.barriers import keys_derived_once
 from kerasloop.backend.tensorflow.building import outside_trace
 from kerasloop.backend.tensorflow.guards import trusting_optimizers
 from kerasloop.backend.tensorflow.recurrence import lean_loops
@@ -79,11 +81,13 @@ def trace(model: keras.Model, step: Step, signature: BatchSpec, for_xla: bool) -
     # The trace that builds an optimizer is thrown away, and `ScheduleFreeAdamW` copies the
     # weights in its `build`.
     lifted = [] if _tf.strategy_of(model) else all_optimizers(model)
+    layers = _keras.sublayers(model)
     with (
         _tf.outside_strategy(),
         wrapped(lifted, "build", outside_trace),
         trusting_optimizers(model),
-        lean_loops(_keras.sublayers(model) if for_xla else []),
+        lean_loops(layers if for_xla else []),
+        keys_derived_once(layers) if for_xla else contextlib.nullcontext(),
     ):
         traced = TracedStep(step, signature, for_xla)
     mark_built(model)

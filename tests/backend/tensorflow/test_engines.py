@@ -1,6 +1,7 @@
 """Which engine runs a step, and why."""
 
 import logging
+import pathlib
 
 import keras
 import numpy as np
@@ -32,18 +33,25 @@ def engine_for(stack, shape, rows=8, **options):
 
 def test_the_choice_follows_what_the_step_computes(caplog):
     caplog.set_level(logging.INFO, logger="kerasloop")
-    assert engine_for([layers.Dense(4)], (3,)) == "xla"
+    assert engine_for([layers.Conv2D(2, 3)], (4, 4, 1)) == "xla"
     assert engine_for([layers.Conv2D(16, 3)], (16, 16, 8)) == "graph"
-    assert engine_for([layers.Dense(1024)], (1024,), rows=512) == "graph"
+    assert engine_for([layers.Dense(1024), layers.Dropout(0.5)], (1024,), rows=512) == "xla"
     reasons = [record.message for record in caplog.records if record.name == "kerasloop"]
     assert len(reasons) == 3
-    for reason, words in zip(reasons, ["small", "convolutions", "matrix products"], strict=True):
+    for reason, words in zip(reasons, ["no work", "convolutions", "no work"], strict=True):
         assert words in reason
 
 
-def test_products_count_for_more_in_a_recurrent_loop():
-    assert engine_for([layers.Dense(256)], (3, 256), rows=128) == "xla"
-    assert engine_for([layers.SimpleRNN(256)], (3, 2), rows=128) == "graph"
+@pytest.mark.slow
+@pytest.mark.parametrize(("onednn", "large"), [("0", "xla"), ("1", "graph")])
+def test_a_large_recurrent_layer_takes_the_graph_only_with_onednn(onednn, large):
+    script = (
+        "from test_engines import engine_for, layers\n"
+        "print(*(engine_for([layers.SimpleRNN(n)], (3, 2), rows=128) for n in (8, 256)))"
+    )
+    here = pathlib.Path(__file__).parent
+    found = run_python("-c", script, cwd=here, TF_ENABLE_ONEDNN_OPTS=onednn)
+    assert found.split() == ["xla", large]
 
 
 @pytest.mark.parametrize(
