@@ -66,19 +66,6 @@ def embedded(vocabulary: int, width: int, body: Body | None = None) -> Body:
     return lambda tokens: rest(layers.Embedding(vocabulary, width)(tokens))
 
 
-def attention(width: int, blocks: int, heads: int) -> Body:
-    def body(x: keras.KerasTensor) -> keras.KerasTensor:
-        x = layers.Dense(width)(x)
-        for _ in range(blocks):
-            attended = layers.MultiHeadAttention(heads, width // heads)(x, x)
-            x = layers.LayerNormalization()(x + attended)
-            fed = layers.Dense(width)(layers.Dense(2 * width, "relu")(x))
-            x = layers.LayerNormalization()(x + fed)
-        return layers.GlobalAveragePooling1D()(x)
-
-    return body
-
-
 def transformer(width: int, blocks: int, heads: int) -> Body:
     def body(x: keras.KerasTensor) -> keras.KerasTensor:
         for _ in range(blocks):

@@ -1,9 +1,8 @@
-"""Digits from an endless generator, with two optimizers and two validation sets."""
+"""Three spiral arms from an endless generator, with two optimizers and two validation sets."""
 
 import pathlib
 from collections.abc import Iterator
 
-import digits
 import keras
 import numpy as np
 from keras import layers
@@ -11,30 +10,26 @@ from keras import layers
 import kerasloop
 
 
-def noisy(images: np.ndarray, level: float) -> np.ndarray:
-    return images + np.random.normal(0, level, images.shape)
+def spirals(count: int, noise: float = 0.03) -> tuple[np.ndarray, np.ndarray]:
+    """Returns points in a plane, and the arm that each lies on."""
+    arms, radii = np.random.randint(3, size=count), np.random.uniform(0.2, 1, (count, 1))
+    angles = 2 * np.pi * (arms[:, None] / 3 + radii)
+    points = radii * np.hstack([np.cos(angles), np.sin(angles)])
+    return points + np.random.normal(0, noise, points.shape), arms
 
 
-def augmented(images: np.ndarray, labels: np.ndarray) -> Iterator[digits.Examples]:
+def endless() -> Iterator[tuple[np.ndarray, np.ndarray]]:
     while True:
-        rows = np.random.randint(len(images), size=32)
-        yield noisy(images[rows] * np.random.uniform(0.8, 1.2), 0.15), labels[rows]
+        yield spirals(32)
 
 
 def main(
     folder: pathlib.Path = pathlib.Path("runs/quickstart"), optimizer: keras.Optimizer | None = None
 ) -> tuple[float, str]:
     keras.utils.set_random_seed(0)
-    training, (images, labels), test = digits.load()
+    backbone = keras.Sequential([layers.Dense(64, "relu") for _ in range(2)], name="backbone")
+    model = keras.Sequential([keras.Input((2,)), backbone, layers.Dense(3, name="head")])
 
-    backbone = [layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(64, "relu")]
-    model = keras.Sequential(
-        [
-            keras.Input((8, 8)),
-            keras.Sequential(backbone, name="backbone"),
-            layers.Dense(10, name="head"),
-        ]
-    )
     by_part = {"backbone": keras.optimizers.Adam(1e-3), "head": keras.optimizers.SGD(0.05)}
     kerasloop.mix_in(model).compile(
         optimizer=optimizer or by_part,
@@ -42,18 +37,18 @@ def main(
         metrics=["accuracy"],
     )
     history = model.fit_custom(
-        augmented(*training),
+        endless(),
         steps_per_epoch=500,
-        epochs=30,
-        validation_data={"clean": (images, labels), "noisy": (noisy(images, 0.2), labels)},
+        epochs=10,
+        validation_data={"clean": spirals(512), "noisy": spirals(512, noise=0.06)},
         callbacks=[
             keras.callbacks.EarlyStopping("val_noisy_loss", patience=3),
             keras.callbacks.ModelCheckpoint(folder / "best.keras", save_best_only=True),
         ],
     )
 
-    _, accuracy = keras.models.load_model(folder / "best.keras").evaluate(*test, verbose=0)
-    print(f"Accuracy on held-out digits: {accuracy:.1%} (engine: {history.engine})")
+    _, accuracy = keras.models.load_model(folder / "best.keras").evaluate(*spirals(1024), verbose=0)
+    print(f"Accuracy on new points: {accuracy:.1%} (engine: {history.engine})")
     return accuracy, history.engine
 
 

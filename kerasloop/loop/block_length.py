@@ -4,7 +4,9 @@ import math
 
 from kerasloop.data.block import MAX_BLOCK_STEPS
 
-BLOCK_SECONDS = 0.1  # Keeps the bar, the clock and Ctrl-C lively.
+# Short enough for the bar, the clock and Ctrl-C. Long enough for a large step under XLA, which
+# allocates its working memory anew at each call.
+BLOCK_SECONDS = 0.5
 
 
 def steps_per_loop(

@@ -59,14 +59,21 @@ class JaxRunner(BaseRunner):
             self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             return Job(lambda: self._run_eagerly(block, start), 1, [])
         traced = self._traced = self._trace(block, start)
-        stop, is_new = stop if traced.loops else start + 1, not traced.is_compiled
-        call = traced.prepare(self._inputs(traced, block, start), start, stop, halts_on_nan)
+        is_new = not traced.is_compiled
+        if not traced.loops and (halts_on_nan or not traced.has_brief_logs):
+            stop = start + 1
+        # Without a loop each step is a call, and the device runs one while the next is queued.
+        calls = [
+            traced.prepare(self._inputs(traced, block, first), first, stop, halts_on_nan)
+            for first in ([start] if traced.loops else range(start, stop))
+        ]
         results: list[Any] = []
         started = time.perf_counter()
 
         def run() -> BlockLogs:
-            count, (table, values) = jax.tree.map(np.asarray, results.pop())
-            count, (weights, keys, _) = int(count), traced.step.readings
+            counts, rows = zip(*jax.tree.map(np.asarray, results), strict=True)
+            table, values = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
+            count, (weights, keys, _) = int(sum(counts)), traced.step.readings
             self.step_seconds = (time.perf_counter() - started) / count
             losses = table["loss"][:count] if isinstance(table.get("loss"), np.ndarray) else []
             readings = Readings(
@@ -78,7 +85,7 @@ class JaxRunner(BaseRunner):
             run,
             stop - start,
             traced.log_names,
-            launch=lambda: results.append(call()),
+            launch=lambda: results.extend(call() for call in calls),
             wait=lambda: jax.block_until_ready(results[:]),
             compiles=is_new,
         )

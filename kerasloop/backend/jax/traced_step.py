@@ -25,7 +25,7 @@ from kerasloop.data.block import BatchSpec
 from kerasloop.updates.probe import Probe, no_probe
 from kerasloop.utils.checks import listed
 
-_MOST_LOGGED_NUMBERS = 4096  # A loop keeps the logs of every step.
+_MOST_LOGGED_NUMBERS = 4096  # A block keeps the logs of every step.
 
 
 class Step:
@@ -111,8 +111,8 @@ class TracedStep:
         )(*step.values(), leaves)
         self._row = logs, _ = self._outputs[0]
         self.log_names = list(logs)
-        is_brief = sum(log.size for log in jax.tree.leaves(logs)) <= _MOST_LOGGED_NUMBERS
-        self.loops = spec.capacity > 1 and is_brief and suits_loop(self._jaxpr)
+        self.has_brief_logs = sum(log.size for log in jax.tree.leaves(logs)) <= _MOST_LOGGED_NUMBERS
+        self.loops = spec.capacity > 1 and self.has_brief_logs and suits_loop(self._jaxpr)
         self._compiled: Any = None
         self._shardings: tuple[Any, ...] = ()  # Of the step's `values`, on a mesh.
 

@@ -124,6 +124,27 @@ def test_a_convolution_runs_outside_any_loop_and_trains_as_in_fit(caplog, every,
     assert_close(model, plain)
 
 
+@pytest.mark.parametrize("halts", [False, True])
+def test_steps_that_are_queued_one_by_one_log_and_stop_as_in_fit(halts):
+    x, seen = X[..., None].copy(), {}
+    x[5] = np.nan
+    for method in ("fit", "fit_custom"):
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((3, 1)), layers.Conv1D(1, 3), layers.Flatten()]
+        model, losses = kerasloop.mix_in(keras.Sequential(stack)), {}
+        model.compile("sgd", "mse")
+        reader = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda step, logs, into=losses: into.update({step: logs["loss"]})
+        )
+        reader.async_safe = True
+        callbacks = [reader, *[keras.callbacks.TerminateOnNaN()] * halts]
+        with user_warnings():
+            getattr(model, method)(x, Y, 1, shuffle=False, verbose=0, callbacks=callbacks)
+        seen[method] = [losses, int(model.optimizer.iterations)]
+    assert seen["fit_custom"][1] == (6 if halts else len(x))
+    assert_close(*seen.values(), equal_nan=True)
+
+
 @pytest.mark.parametrize(("shapes", "warnings"), [(3, 0), (8, 1)])
 def test_shapes_that_keep_compiling_get_one_warning(shapes, warnings):
     def batches():
