@@ -58,6 +58,7 @@ class Script:
     sequence: str | None = None
     lookup: str | None = None
     extras: frozenset[str] = frozenset()
+    convolves: bool = False
     policy: str = "float32"
     task: str = "regression"
     # The optimizer
@@ -136,6 +137,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         record_steps=one_of(False, True, "layers"),
         sweeps=one_of(True, False),
         replicas=rarely(*REPLICAS),
+        convolves=bool(rarely(True)),
     )
     return within_limits(script)
 
@@ -472,6 +474,15 @@ class Slope(layers.Layer):
         return x + kerasloop.grad(lambda x: self.scale * ops.sin(x))(x)
 
 
+class Smear(layers.Layer):
+    """Adds a tenth of a row's mean, by a convolution that is too large for XLA's loop on a CPU."""
+
+    def call(self, x):
+        tiled = ops.tile(ops.cast(x, "float32")[:, None], (1, 8, 8))
+        smeared = ops.conv(tiled, np.full((1, 32, 4096), 0.1 / 32, "float32"))
+        return x + ops.cast(smeared[:, 0, :4], x.dtype)
+
+
 def layers_of(script, method):
     extras, made = script.extras, {"odometer": Odometer()}
     is_float32 = script.policy == "float32"
@@ -498,6 +509,8 @@ def layers_of(script, method):
         activity_regularizer="l2" if "regularizer" in extras and is_float32 else None,
         name="body",
     )
+    if script.convolves:
+        made["smear"] = Smear()
     if "batch norm" in extras:
         made["batch_norm"] = layers.BatchNormalization()
     if "dropout" in extras:
@@ -520,6 +533,7 @@ def forward(made, x, dtype, **mode):
         features.append(made["lookup"](rest.pop(0)))
     hidden = made["body"](ops.concatenate([ops.cast(part, dtype) for part in features], axis=1))
     hidden = made["slope"](hidden) if "slope" in made else hidden
+    hidden = made["smear"](hidden) if "smear" in made else hidden
     for name in ("odometer", "batch_norm", "dropout"):
         hidden = made[name](hidden, **mode) if name in made else hidden
     outputs = tuple(layer(hidden) for name, layer in made.items() if name.startswith("head"))

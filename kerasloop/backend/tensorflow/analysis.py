@@ -14,6 +14,8 @@ from kerasloop.backend.tensorflow.probing import is_probing
 _SIDE_EFFECTS = {"Assert", "CheckNumerics", "CheckNumericsV2", "Print", "PrintV2", "Timestamp"}
 _PYTHON = {"EagerPyFunc", "PyFunc", "PyFuncStateless"}
 _SAMPLERS = ("Random", "TruncatedNormal", "Multinomial", "CandidateSampler", "SampleDistorted")
+# With so many multiplications for each operation of the step, XLA's loop costs what it saves.
+_MOST_CONVOLVED = 2_000
 _FREE = {"Const", "Placeholder", "Identity", "NoOp"}
 
 
@@ -29,6 +31,11 @@ class Analysis:
     operations: int = 0
     convolved: int = 0  # Multiplications in convolutions.
     recurrent: int = 0  # Multiplications in one turn of each loop over a sequence.
+
+    @property
+    def suits_xla_loop(self) -> bool:
+        """On a CPU, XLA has its fast convolutions only outside any loop or branch."""
+        return self.convolved <= _MOST_CONVOLVED * self.operations or has_accelerator()
 
 
 def analyse(graph: tf.Graph) -> Analysis:

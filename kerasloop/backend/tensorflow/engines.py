@@ -16,9 +16,8 @@ from kerasloop.utils.checks import warn
 
 logger = logging.getLogger("kerasloop")
 
-# On a CPU, XLA saves the dispatch of every operation, but does two kinds of work more slowly than
-# the graph. With so many multiplications for each operation of the step, the two about cancel.
-_MOST_CONVOLVED = 2_000
+# XLA saves the dispatch of every operation, but oneDNN is quicker at small products. With so many
+# multiplications for each operation of the step, the two about cancel.
 _MOST_RECURRENT = 20_000
 
 
@@ -124,7 +123,7 @@ def faster_engine(step: Analysis, shapes_vary: bool) -> Choice:
         return Choice("graph", "shapes vary, and XLA would compile again for each")
     if has_accelerator():
         return Choice("xla", "there is an accelerator, where Keras chooses XLA too")
-    if step.convolved > _MOST_CONVOLVED * step.operations:
+    if not step.suits_xla_loop:
         return Choice("graph", "on a CPU, XLA is slow at convolutions of this size")
     if step.recurrent > _MOST_RECURRENT * step.operations and _tf.uses_onednn():
         return Choice("graph", "with oneDNN, the graph is quick at recurrent layers of this size")

@@ -112,7 +112,7 @@ class TensorFlowRunner:
         if on_xla and not selector.asked:
             stop = min(stop, block.finite_batches)
         call = traced.prepare(BlockSlice(block, start, stop), on_xla, halts_on_nan)
-        steps = stop - start if traced.loops or on_xla else 1
+        steps = stop - start if traced.runs_blocks(on_xla) else 1
         explain = None if signature == block.spec else functools.partial(self._explain, block.spec)
         is_new = traced.is_first_run(block.spec.shapes if on_xla else None)
         run_all = functools.partial(self._run, call, traced)

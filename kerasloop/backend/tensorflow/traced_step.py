@@ -51,6 +51,10 @@ class TracedStep:
         # As in `fit`, `tf.function` throws away a trace that made variables, and traces again.
         self._step = tf.function(traced, autograph=False).get_concrete_function(*self._specs)
         self.graph = self._step.graph
+        # For XLA without a loop. The check is a call of its own, since a branch is as slow.
+        function = functools.partial(tf.function, autograph=False, input_signature=self._specs)
+        self._compiled = function(lambda *leaves: self._step(*leaves), jit_compile=True)
+        self._is_good = function(lambda *leaves: is_good_batch(self._step, leaves))
         self.other_names = list(self._step.structured_outputs[1])
         self.log_names = self.names + self.other_names
 
@@ -77,6 +81,9 @@ class TracedStep:
         varies &= not has_parts(self._signature)
         return self._signature.stacks and not (varies or self.other_names)
 
+    def runs_blocks(self, xla: bool) -> bool:
+        return self.analysis.suits_xla_loop if xla else self.loops
+
     def xla_refusal(self, block: Block) -> str | None:
         """Returns why XLA cannot run this step on such batches, or None."""
         if block.spec not in self._refusals:
@@ -91,8 +98,8 @@ class TracedStep:
 
     def prepare(self, batches: BlockSlice, xla: bool, halts: bool) -> Callable[[], BlockLogs]:
         """Returns a call for any thread. One that `halts` ends at a loss that is not finite."""
-        if not (xla or self.loops):
-            return self.prepare_one(batches)
+        if not self.runs_blocks(xla):
+            return self.prepare_one(batches, xla)
         loop, inputs = self._loop_and_inputs(batches, xla, halts)
 
         def run() -> BlockLogs:
@@ -104,9 +111,10 @@ class TracedStep:
 
         return run
 
-    def prepare_one(self, batches: BlockSlice) -> Callable[[], BlockLogs]:
-        """Returns a call that runs the first step alone, on the graph."""
-        return functools.partial(self._run_one, tensors.leaves_at(batches.block, batches.start))
+    def prepare_one(self, batches: BlockSlice, xla: bool = False) -> Callable[[], BlockLogs]:
+        """Returns a call that runs the first step alone."""
+        leaves = tensors.leaves_at(batches.block, batches.start)
+        return functools.partial(self._run_one, leaves, xla)
 
     def obstacle(self) -> str | None:
         """Returns why XLA cannot run this step, as far as its trace shows."""
@@ -118,15 +126,20 @@ class TracedStep:
         return self.analysis.obstacle
 
     def _compile_error(self, block: Block) -> str | None:
-        """Compiles the loop by running no step of it, so that a failure changes nothing."""
+        """Compiles without running a step, so that a failure changes nothing."""
         try:
-            _tf.call_flat(*self._loop_and_inputs(BlockSlice(block, 0, 0), True, False))
-        except tf.errors.OpError as error:
-            return f"XLA cannot compile it: {error.message[:300]}"
+            if self.runs_blocks(xla=True):
+                _tf.call_flat(*self._loop_and_inputs(BlockSlice(block, 0, 0), True, False))
+            else:
+                self._compiled.experimental_get_compiler_ir(*tensors.leaves_at(block, 0))()
+        except (tf.errors.OpError, ValueError) as error:
+            return f"XLA cannot compile it: {str(getattr(error, 'message', error))[:300]}"
         return None
 
-    def _run_one(self, leaves: list[Any]) -> BlockLogs:
-        numbers, others = self._step(*leaves)
+    def _run_one(self, leaves: list[Any], xla: bool) -> BlockLogs:
+        # A batch with a bad value goes to the graph, which says what is wrong.
+        step = self._compiled if xla and self._is_good(*leaves) else self._step
+        numbers, others = step(*leaves)
         return self._block_logs(numbers.numpy()[None], others)
 
     def _block_logs(self, rows: np.ndarray, others: dict[str, Any]) -> BlockLogs:

@@ -100,8 +100,36 @@ def test_kerass_own_choice_on_a_gpu_is_not_taken_for_the_users(monkeypatch, jit_
         assert kerasloop.mix_in(model).fit_custom(batches, verbose=0).engine == engine
 
 
-def test_jit_compile_true_overrides_the_rule():
-    assert engine_for([layers.Conv2D(16, 3)], (16, 16, 8), jit_compile=True) == "xla"
+IMAGES, CLASSES = np.random.default_rng(0).normal(size=(24, 16, 16, 8)), np.arange(24) % 16
+
+
+def convolutional(*more):
+    keras.utils.set_random_seed(0)
+    stack = [layers.Conv2D(16, 3), layers.Dropout(0.5, seed=1), layers.GlobalAveragePooling2D()]
+    model = kerasloop.mix_in(keras.Sequential([keras.Input((16, 16, 8)), *stack, *more]))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.5), loss, jit_compile=True)
+    return model
+
+
+def test_jit_compile_true_overrides_the_rule_and_keeps_convolutions_out_of_a_loop(monkeypatch):
+    ours, theirs = convolutional(), convolutional()
+    theirs.fit(IMAGES, CLASSES, 8, shuffle=False, verbose=0)
+    monkeypatch.delattr(tf, "while_loop")
+    assert ours.fit_custom(IMAGES, CLASSES, 8, shuffle=False, verbose=0).engine == "xla"
+    assert_close(ours, theirs)  # The graph would have drawn other masks.
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[0, 16\)"):
+        ours.fit_custom(IMAGES, CLASSES + 1, 8, shuffle=False, verbose=0)
+
+
+def test_convolutions_that_xla_cannot_compile_lose_and_double_nothing():
+    def root(x):
+        return x + tf.stop_gradient(tf.linalg.sqrtm(x[:1, :1] ** 2 + 1))
+
+    model = convolutional(layers.Lambda(root))
+    with pytest.warns(UserWarning, match="XLA cannot compile"):
+        assert model.fit_custom(IMAGES, CLASSES, 8, verbose=0).engine == "graph"
+    assert int(model.optimizer.iterations) == 3
 
 
 @pytest.mark.parametrize(
