@@ -17,13 +17,14 @@ from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.parts import part_specs
 from kerasloop.data.resumable import ResumableFeed
 from kerasloop.diagnostics.stopwatch import COMPILING, Stopwatch
-from kerasloop.loop.block_length import BLOCK_SECONDS, steps_per_loop
+from kerasloop.loop.block_length import steps_per_loop
 from kerasloop.loop.lockstep import Lockstep
 from kerasloop.utils.wrapping import patched
 
 T = TypeVar("T")
 
 _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
+_MOST_READ_SECONDS = 0.1  # Steps may be waiting for these batches.
 _WORTH_OVERLAP_SECONDS = 0.001
 
 
@@ -215,7 +216,7 @@ class InnerLoop:
 
     def _read_seconds(self, steps: int) -> float:
         """Reading should take about as long as the steps that it runs beside."""
-        return min(BLOCK_SECONDS, max(_LEAST_READ_SECONDS, steps * self.runner.step_seconds))
+        return min(_MOST_READ_SECONDS, max(_LEAST_READ_SECONDS, steps * self.runner.step_seconds))
 
     def _check_names(self, names: list[str]) -> None:
         if self.check_log_names and names:

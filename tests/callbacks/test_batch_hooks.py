@@ -72,7 +72,7 @@ def test_slow_steps_make_short_blocks():
     """A busy machine only makes them shorter."""
     late = Late()
     SlowTape().fit_custom(np.ones((120, 1)), batch_size=1, callbacks=[late], verbose=0)
-    assert max(np.diff([0, *sorted(late.block_ends)])) <= 20  # Each step sleeps for 10 ms.
+    assert max(np.diff([0, *sorted(late.block_ends)])) <= 51  # Half a second of 10 ms steps.
 
 
 def test_a_subclass_of_a_builtin_callback_keeps_its_own_batch_hook(tmp_path):

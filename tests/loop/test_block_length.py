@@ -39,7 +39,7 @@ OPTIONS = {"batch_size": 1, "shuffle": False, "verbose": 0}
         ({"steps_until_hook": 40, "steps_until_save": 50}, 40),
         ({"steps_until_save": 50}, 50),
         ({"step_seconds": 0}, 1),
-        ({"step_seconds": 0.03}, 4),  # The first count that passes a tenth of a second.
+        ({"step_seconds": 0.03}, 17),  # The first count that passes half a second.
         ({"step_seconds": 5}, 1),
         ({"step_seconds": 2**-10, "seconds_left": 2**-6}, 16),
         ({"seconds_left": -1}, 1),
