@@ -54,12 +54,14 @@ class Row:
     tuned_steps: int = 50
     calls: int = 1
 
-    def trainer(self, side: str, batches: int | None = None) -> "Trainer":
+    def trainer(self, side: str, batches: int | None = None, **more: Any) -> "Trainer":
         jit_compile = True if IS_TENSORFLOW else "auto"
         tuning = {"steps_per_execution": self.tuned_steps, "jit_compile": jit_compile}
         model = self.workload.model(side == "fit_custom", **(tuning if side == "tuned" else {}))
         x, y = self.workload.data(batches)
-        return Trainer(model, lambda: self.feeding(x, y, self.workload.batch_size), self.calls)
+        return Trainer(
+            model, lambda: self.feeding(x, y, self.workload.batch_size) | more, self.calls
+        )
 
 
 @dataclasses.dataclass

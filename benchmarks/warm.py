@@ -8,11 +8,14 @@ from measuring import FitStopwatch, Ratio, in_turns, row, table
 from rows import ROWS, Trainer, check_sides
 
 
-def measure(names: list[str], rounds: int, batches: int | None, chart: pathlib.Path | None) -> None:
+def measure(
+    names: list[str], rounds: int, batches: int | None, engine: str, chart: pathlib.Path | None
+) -> None:
     table("row", "`fit`, ms a step", "tuned `fit`", "`fit_custom`", "engine")
     ratios = {}
     for name in names:
-        sides = {side: ROWS[name].trainer(side, batches) for side in ("fit", "tuned", "fit_custom")}
+        sides = {side: ROWS[name].trainer(side, batches) for side in ("fit", "tuned")}
+        sides["fit_custom"] = ROWS[name].trainer("fit_custom", batches, engine=engine)
         seconds = in_turns(sides, rounds, Trainer.time_steps)
         check_sides(name, sides)
         ratios[name] = [Ratio.of(seconds["fit"], seconds[side]) for side in ("tuned", "fit_custom")]

@@ -6,6 +6,7 @@ import pytest
 from helpers import BACKEND, ROOT, code_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [page for page in PAGES if page.name != "architecture.md"]
 # The page on other tools is run among their tests.
 WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "tools.md"]
 
@@ -28,6 +29,11 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_a_page_opens_with_an_example(page):
+    assert "```python" in page.read_text().partition("\n## ")[0]
 
 
 def test_ci_calls_the_test_command_of_the_readme():
