@@ -71,14 +71,6 @@ def forward(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if attribute(model, "_call_has_training_arg") else model(x)
 
 
-def metrics_as_given(model: keras.Model) -> list[Any]:
-    """Returns the names, functions and objects that `compile` received as metrics."""
-    if (compiled := compiled_metrics(model)) is None:
-        return []
-    given = [attribute(compiled, name) for name in ("_user_metrics", "_user_weighted_metrics")]
-    return keras.tree.flatten(given)
-
-
 def compiled_metric_groups(model: keras.Model) -> list[tuple[str, list[keras.Metric]]]:
     """Returns the compiled metrics by output, the weighted ones apart."""
     compiled = compiled_metrics(model)
@@ -124,6 +116,7 @@ def metric_direction(metric: keras.Metric) -> str | None:
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
+REGULARIZER = "_regularizer"  # A variable's.
 RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
 
 
@@ -147,8 +140,20 @@ _get_global = Private("keras.src.backend.common.global_state:get_global_attribut
 _set_global = Private("keras.src.backend.common.global_state:set_global_attribute")
 
 
+# Keras asks this function for the first key at each call of a layer, and for the second at each
+# read of a variable.
+state_module = Private("keras.src.backend.common.global_state:")
+READ_STATE = "get_global_attribute"
+READ_BY_LAYERS_AND_VARIABLES = ("current_call_ctx", "stateless_scope")
+
+
 def existing_global_seed_generator() -> keras.random.SeedGenerator | None:
     return _get_global(_GLOBAL_SEED)
+
+
+def global_seed() -> int | None:
+    """Returns what `keras.utils.set_random_seed` was last given, where Keras keeps that."""
+    return _get_global("global_random_seed")
 
 
 def swap_global_seed_generator(generator: Any) -> keras.random.SeedGenerator | None:
@@ -199,6 +204,7 @@ _CALLBACK_STATE: dict[type, dict[str, str]] = {
     keras.callbacks.SwapEMAWeights: {"is_swapped": "_ema_weights_in_model"},
 }
 
+SAVE_MODEL = "_save_model"
 SAVE_DECISION = "_should_save_on_batch"
 ORBAX_SAVE = "_save_checkpoint"
 BOARD_RATES = "_collect_learning_rate"

@@ -9,15 +9,18 @@ import keras
 
 from kerasloop import _keras
 from kerasloop.data import randomness
-from kerasloop.data.resumable import Leftover
-from kerasloop.updates import variables
+from kerasloop.data.block import BatchSpec
+from kerasloop.updates import plain_numbers, variables
 from kerasloop.updates.group import has_group
 from kerasloop.updates.meter import Meter
 from kerasloop.updates.step import UpdateStep
+from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import patched
 
 T = TypeVar("T")
+
+_QUIET_RETRACES = 10
 
 
 @dataclasses.dataclass
@@ -31,8 +34,7 @@ class MixinState:
     jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
     update_step: UpdateStep | None = None  # Made by `updates`.
     traces: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    # Each with the one-shot iterator that it is of.
-    leftovers: list[tuple[Any, Leftover]] = dataclasses.field(default_factory=list)
+    retraces: int = 0  # For plain numbers that had changed.
     is_training: bool = False
     fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
     warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
@@ -56,6 +58,30 @@ class MixinState:
         if method not in self.traces or self.traces[method][0] is not function:
             self.traces[method] = function, make()
         return self.traces[method][1]
+
+    def traced_numbers(self) -> plain_numbers.Numbers:
+        """Returns the plain numbers whose changes a new trace must follow."""
+        follows = plain_numbers.has_own_code(self.model)
+        return plain_numbers.numbers_of(self.model) if follows else {}
+
+    def are_outdated(self, traced: plain_numbers.Numbers) -> bool:
+        """Tells whether any of those has changed, so that the step must be traced again."""
+        if not (changed := plain_numbers.changed_since(traced)):
+            return False
+        self.retraces += 1
+        if self.retraces == _QUIET_RETRACES:
+            layer, name = changed[0]
+            warn(
+                f"The steps are compiled again whenever `{name}` of {layer.name!r} changes, which "
+                "is slow. Make it a `keras.Variable`, and change it with `assign`."
+            )
+        return True
+
+    def stepping_on(self, spec: BatchSpec) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the call or the trace of a step, and tells it what the batch does not show."""
+        if spec.leaders and has_group(self.model):
+            return self.updates().led_by(spec.leaders)
+        return contextlib.nullcontext()
 
     def renew_functions(self) -> None:
         """Makes Keras's functions again for the present variables, and keeps the caches."""
@@ -92,7 +118,7 @@ class MixinState:
         """Surrounds steps that are no part of a run. It forgets their traces and global draws."""
         generators, seeds = randomness.capture(), _keras.existing_global_seed_generator()
         try:
-            with patched(self, traces={}):
+            with patched(self, traces={}), plain_numbers.keeping_numbers(self.model):
                 yield
         finally:
             randomness.restore(generators)

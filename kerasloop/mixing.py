@@ -95,6 +95,7 @@ def _mixed_class(original: Any) -> type:
         "__module__": __name__,
         "__doc__": original.__doc__,
         "__class__": property(saved_class),
+        "__dir__": lambda self: {*original.__dir__(self), *dir(type(self))},
         "__reduce__": reduce,
         "get_config": get_config,
         "from_config": classmethod(from_config),

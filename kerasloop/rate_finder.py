@@ -84,8 +84,8 @@ def find_learning_rate(
         source, _ = open_sources(model, arguments, [])
         check_names()
         inner = assembly.inner_loop("train_step", source, max_block_steps=1)
-        take_leftovers(mixin, inner.feed, None)
-        assembly.cleanup.callback(keep_leftovers, mixin, inner.feed)
+        take_leftovers(inner.feed)
+        assembly.cleanup.callback(keep_leftovers, inner.feed)
         with _sweeping(model, name) as rate, _undoing(mixin, inner):
             display.begin("Sweeping", len(rates))
             for value, loss in zip(rates, _losses(mixin, name, rate, rates, inner), strict=True):
@@ -188,9 +188,10 @@ def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
 def _losses(
     mixin: MixinState, name: str, rate: keras.Variable, rates: np.ndarray, inner: InnerLoop
 ) -> Iterator[float]:
-    """Yields the loss of the batch on which each rate is used, just before the update."""
+    """Yields the loss of the batches on which each rate is used, just before the update."""
     model, key = mixin.model, mixin.meter.loss_key(name)
     every = model.optimizer.updates[name].every if has_group(model) else 1
+    every *= _by_name(model)[name].gradient_accumulation_steps or 1
     hooks = BatchHooks([], "train", model)
     before = _signs_of_use(model, name)
     inner.feed.begin_epoch(len(rates) * every, wraps=True)

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ from kerasloop.mixin_state import state_of
 from kerasloop.mixing import ModelT, mix_in, reduced_as
 from kerasloop.model import CustomFitModel, default_arguments
 from kerasloop.utils.checks import listed
-from kerasloop.utils.introspection import pipeline_class
+from kerasloop.utils.introspection import overrides_any, pipeline_class
 
 _DATA = ("x", "y", "sample_weight")
 
@@ -88,14 +89,30 @@ def _fit_in_place_of(owner: Any) -> Callable[..., Any]:
         """Trains with `fit_custom`, and the options that `replace_fit` received."""
         _, *positional = signature.bind_partial(self, *args).arguments.items()
         given, options = dict(**dict(positional), **kwargs), state_of(self).fit_options or {}
-        # An overriding `fit` passes on None for what it was not given.
-        arguments = given | {k: v for k, v in options.items() if given.get(k) is None}
+        defaulted = _names_of_overriding_fits(type(self))
+        given = {k: v for k, v in given.items() if v is not None or k not in defaulted}
+        if given.get("validation_split") or "validation_data" in given:
+            options = {k: v for k, v in options.items() if not _is_of_other_sets(k, v)}
+        arguments = options | given
         if "callbacks" in options:
             arguments["callbacks"] = [given.get("callbacks"), options["callbacks"]]
         return self.fit_custom(**arguments)
 
     vars(fit)["__signature__"] = signature  # Wrappers choose what to pass by it.
     return fit
+
+
+def _names_of_overriding_fits(model_class: type) -> set[str]:
+    """Returns the arguments for which such a `fit` passes on None if it was not given them."""
+    above = itertools.takewhile(lambda cls: cls.__name__ != "ReplacedFit", model_class.__mro__)
+    fits = [vars(cls)["fit"] for cls in above if overrides_any([cls], "fit")]
+    return {name for fit in fits for name in inspect.signature(fit).parameters}
+
+
+def _is_of_other_sets(option: str, value: Any) -> bool:
+    """Tells the options that do not apply to a call which brings its own validation."""
+    is_by_name = option.startswith("validation_") and isinstance(value, Mapping)
+    return is_by_name or option in ("validation_data", "validation_split")
 
 
 def _unpickle(load: Callable[..., Any], arguments: tuple[Any, ...], options: Any) -> Any:

@@ -40,7 +40,7 @@ class Backend(Protocol):
         """Runs `step(data)`, with the arguments and the result of Keras's steps on this backend."""
 
     def input_gradients(self, function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
-        """Returns the gradients of a scalar function, which can be differentiated in turn."""
+        """Returns differentiable gradients of a scalar function, by tensors or Keras variables."""
 
     def gradients(self, function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
         """Returns by name the gradients of its scalar for its variables, and the other result."""
@@ -70,6 +70,9 @@ class Backend(Protocol):
 
     def squared_norms(self, tensors: list[Any]) -> list[Any]:
         """Returns a float32 scalar for each. A sparse gradient counts as the dense one would."""
+
+    def is_tracing(self) -> bool:
+        """Tells whether the running Python code is being recorded, and will not run again."""
 
     def current_trace(self) -> Any:
         """Returns a value that differs inside a traced branch, loop or function."""
@@ -202,7 +205,7 @@ class Job(NamedTuple):
     log_names: list[str]  # Empty if only running can tell.
     explain: Callable[[Exception], None] | None = None  # May raise a clearer error.
     launch: Callable[[], None] | None = None
-    failed_step: Callable[[], int] | None = None  # After an error, if the backend can tell.
+    failed_step: Callable[[], int] = lambda: 0  # After an error, its index among the steps.
     wait: Callable[[], Any] = lambda: None  # Until the launched steps are made. For any thread.
     compiles: bool = False  # It is the first to run a new trace.
 

@@ -21,17 +21,17 @@ class BatchHooks:
         self._all = [c for c in callbacks if modes[c] is not BatchHookMode.NONE]
         self._each = [c for c in self._all if modes[c] is not BatchHookMode.LAST_STEP]
         self.needs_each_step = bool(self._each)
-        self._is_immediate = BatchHookMode.IMMEDIATE in modes.values()
+        self.is_immediate = BatchHookMode.IMMEDIATE in modes.values()
         self.halts_on_nan = any(c.builtin is keras.callbacks.TerminateOnNaN for c in self._all)
         self._early = [callback for callback in self._each if callback.acts_before_steps(phase)]
-        # Whether the callbacks were called for the steps that were made, and for no other. One
-        # that raised counts as called, unless it has a state that the error may have torn.
+        # Whether all the callbacks have had the same calls. One that raised counts as called,
+        # unless it has a `state_dict` that the error may have torn.
         self.in_sync = True
 
     def steps_until_due(self, step: int) -> float:
         """Returns in how many steps from `step` a callback has to see the model."""
         calls = math.inf
-        if self._is_immediate or self.stop_is_asked():  # After a stop, `fit` makes one more call.
+        if self.is_immediate or self.stop_is_asked():  # After a stop, `fit` makes one more call.
             calls = 1
         elif self._phase == "train":
             calls = min((c.calls_until_due(self.stride) for c in self._all), default=calls)
@@ -48,7 +48,6 @@ class BatchHooks:
                 except Exception:
                     self.in_sync = self._early[:1] == [callback] and not callback.has_state()
                     raise
-            self.in_sync = not self._early
 
     def after(self, first: int, count: int, logs: Callable[[int], dict[str, Any]]) -> None:
         overrun = 0
@@ -59,7 +58,6 @@ class BatchHooks:
             if (step + 1) % self.stride == 0:
                 self._end(step, logs(offset), is_last=offset == count - 1)
                 overrun = overrun or (count - 1 - offset) * bool(self.stop_is_asked())
-        self.in_sync = True
         if overrun:
             warn(
                 f"A callback with `async_safe = True` asked to stop, but {overrun} more steps had "

@@ -14,10 +14,11 @@ from kerasloop.callbacks.adapters import CallbackAdapter, adapter_for
 from kerasloop.callbacks.adapters.base import Journal
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.wrappers import HOOKS, innermost
-from kerasloop.checkpoint.schema import HistoryState, WorkerState
+from kerasloop.checkpoint.schema import Attributes, HistoryState, WorkerState
 from kerasloop.diagnostics.step_record import Columns
 from kerasloop.diagnostics.stopwatch import Stopwatch
 from kerasloop.updates.optimizers import attribute_optimizers, unwrapped
+from kerasloop.utils import attributes
 from kerasloop.utils.checks import error_message, warn
 from kerasloop.utils.introspection import reachable
 
@@ -37,8 +38,8 @@ class CallbackManager:
     """The callbacks in their adapters. It calls their hooks, and gathers their state for a save."""
 
     def __init__(self, callbacks: Any, is_chief: bool, stopwatch: Stopwatch) -> None:
-        given = _flattened(callbacks)
-        given = [c for c in given if is_chief or not isinstance(innermost(c), _WRITERS)]
+        self.given = _flattened(callbacks)
+        given = [c for c in self.given if is_chief or not isinstance(innermost(c), _WRITERS)]
         histories = [callback for callback in given if isinstance(callback, _callbacks.History)]
         self.history = histories[-1] if histories else _callbacks.History()
         self._adapters = list(map(adapter_for, given if histories else [*given, self.history]))
@@ -46,6 +47,7 @@ class CallbackManager:
             name = label.removesuffix(" 0")
             callback.report_seconds = functools.partial(stopwatch.charge_callback, name)
         self._stopwatch = stopwatch
+        self._changes: dict[str, attributes.Changes] = {}  # By label.
         self.epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
         note = _callbacks.LambdaCallback(
             on_epoch_end=lambda _, logs: setattr(self, "epoch_logs", logs)
@@ -57,6 +59,10 @@ class CallbackManager:
 
     def has_tool(self, package: str) -> bool:
         return any(c.builtin.__module__.partition(".")[0] == package for c in self._adapters)
+
+    def monitors(self) -> list[str]:
+        found = (getattr(innermost(callback), "monitor", None) for callback in self.given)
+        return [monitor for monitor in found if isinstance(monitor, str)]
 
     def set_model(self, model: keras.Model, params: Any) -> None:
         self._model = model
@@ -116,6 +122,21 @@ class CallbackManager:
             callback.journal = Journal(directory / "kerasloop.journal", label)
             callback.resuming = resuming
 
+    def watch_attributes(self, folder: pathlib.Path, cleanup: contextlib.ExitStack) -> None:
+        """Call after `on_train_begin`, which a resume calls too."""
+        for label, callback in self._labelled():
+            if not (callback.has_state() or isinstance(callback.inner, _callbacks.History)):
+                self._changes[label] = attributes.Changes(
+                    callback.inner, callback.plain_attributes, folder
+                )
+                cleanup.callback(self._changes[label].close)
+
+    def state_readers(self) -> dict[str, Callable[[], Any]]:
+        return {label.removesuffix(" 0"): one.custom_state for label, one in self._labelled()}
+
+    def attribute_state(self) -> dict[str, Attributes]:
+        return {label: changes.state() for label, changes in self._changes.items()}
+
     def holder_of(self, is_wanted: Callable[[Any], bool]) -> str | None:
         """Returns the class of a callback that can reach such an object."""
         for callback in (adapter.inner for adapter in self._adapters):
@@ -143,6 +164,8 @@ class CallbackManager:
             if label in worker["stock_callbacks"]:
                 callback.restore_builtin_state(worker["stock_callbacks"][label])
             callback.restore_custom_state(worker["own_callbacks"].get(label))
+            if label in self._changes and label in worker["callback_attributes"]:
+                self._changes[label].restore(worker["callback_attributes"][label])
         self.history.epoch, self.history.history = history["epochs"], history["logs"]
         every_epoch = {key: list(history["epochs"]) for key in history["logs"]}
         self.history._epochs_of = every_epoch | history["epochs_of"]

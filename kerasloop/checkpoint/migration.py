@@ -34,9 +34,46 @@ _CALLBACK_KEYS = {
 
 
 def migrated(state: Any, version: int) -> schema.RunState:
-    for step in [_from_version_1, _from_version_2, _from_version_3][version - 1 :]:
+    for step in [_from_version_1, _from_version_2, _from_version_3, _from_version_4][version - 1 :]:
         state = step(state)
     return state
+
+
+def _from_version_4(state: dict[str, Any]) -> dict[str, Any]:
+    if settings := state["settings"]:
+        weights = {"`class_weight`": settings["losses"].pop("`class_weight`")}
+        settings |= {"other_options": weights, "layers": None, "seed": None}
+    for worker in state["workers"]:
+        worker |= {"callback_attributes": {}, "layer_attributes": {}}
+        for inner in [worker["training"], *worker["validation"].values()]:
+            inner["is_announced"] = False
+            _feed_from_version_4(inner["data"], state["backend"])
+        _end_short_passes(worker["training"]["data"], state["data"])
+    return state
+
+
+def _feed_from_version_4(feed: dict[str, Any], backend: str) -> None:
+    last = feed["last_pass"]
+    feed["last_pass"] = {key: last[key] for key in ("number", "batches", "origin")} | {
+        "start": None
+    }
+    feed["cuts"] = [(last["number"], last["batches"])] * last["is_cut"]
+    feed |= {"first_fingerprints": None, "uses_model": False, "rows_vary": False, "first_epoch": 0}
+    # On PyTorch the source has its own stream of that generator, though it was listed here.
+    feed["drawn_from"] = [name for name in feed["drawn_from"] if name != backend]
+    for member in feed["members"].values():
+        _feed_from_version_4(member, backend)
+
+
+def _end_short_passes(feed: dict[str, Any], signature: dict[str, Any]) -> None:
+    """In a `Zip`, arrays that have just given a short batch go on with their next pass."""
+    for key, member in feed["members"].items():
+        own = signature["members"][key]
+        if "rows" in own and key not in feed["leaders"]:
+            full, short_rows = divmod(own["rows"], own["batch_size"])
+            if short_rows and member["index"] > full:
+                member |= {"passes": member["passes"] + 1, "index": 0}
+        _end_short_passes(member, own)
 
 
 def _from_version_3(state: dict[str, Any]) -> dict[str, Any]:

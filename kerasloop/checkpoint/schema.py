@@ -8,12 +8,15 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-VERSION = 4
+VERSION = 5
 
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
+# Those of a source may also have "keras": the state of its own global seed generator, or None.
 Generators = dict[str, Any]
 # By a variable's role and place, such as "seed/0", its value on each local replica.
 Variables = dict[str, list[np.ndarray]]
+# By an attribute's name, and the keys of any dicts within it, a value as `codec.to_bytes` gives it.
+Attributes = dict[tuple[Any, ...], bytes]
 Shapes = tuple[tuple[int | None, ...], ...]  # One for each array of a batch.
 SetName = str | None  # None is the one validation set that was passed as `fit` takes it.
 
@@ -48,11 +51,14 @@ class DataSignature(TypedDict, total=False):
 
 
 class Settings(TypedDict):
-    """What the script asked for, before any callback ran. An edit is noticed, but not refused."""
+    """What the script asked for, before any callback ran."""
 
     rates: list[float | None]  # For each optimizer. None stands for a schedule.
     optimizer_options: dict[str, str]
     losses: dict[str, str]
+    other_options: dict[str, str]
+    layers: list[dict[str, Any]] | None  # The flat config of each. None if they are not known.
+    seed: int | None  # That of `keras.utils.set_random_seed`.
     training_arrays: int | None  # A checksum, if the data is arrays.
     validation_arrays: dict[SetName, int | None]
 
@@ -91,7 +97,7 @@ class LastPass(TypedDict):
     number: int
     batches: int  # How many of it were used.
     origin: Generators | None  # Just before the pass before it ended.
-    is_cut: bool  # It was ended before the source had no more.
+    start: Generators | None  # Just before its first batch, unless it is the first pass.
 
 
 class FeedState(TypedDict):
@@ -104,11 +110,16 @@ class FeedState(TypedDict):
     mark: dict[str, Any] | None  # If the source saves its position: its "state" and "generators".
     fingerprint: int | None  # Of the last batch, if the source is replayed.
     next_fingerprint: int | None  # Of the next one, if it was read ahead of a mark.
+    first_fingerprints: list[int] | None  # Of a stream's first batch, and of its first array.
+    uses_model: bool  # Then `fingerprint` is of the first array alone.
+    rows_vary: bool  # In more than the last batch of a pass.
+    first_epoch: int  # The number that a sampler got for the first pass.
     order_seed: int | None  # If kerasloop shuffles the source.
     moves_chunks: bool  # Whether `shuffle="batch"` also changes the order of the batches.
     origin: Generators | None  # Just before the first batch.
     pass_origin: Generators | None  # Just before the latest pass to end did so.
     last_pass: LastPass
+    cuts: list[tuple[int, int]]  # The passes that were ended early, each with its batches.
     drawn_from: list[str]  # The generators that reading ahead has moved past this place.
     read_seconds: float | None  # Spent in the source by all calls. None if that is not known.
     members: dict[str, "FeedState"]  # Those of a `Zip`.
@@ -136,6 +147,7 @@ class InnerLoopState(TypedDict):
     data: FeedState
     runner: RunnerState
     logs: dict[str, Any]  # Of the last step.
+    is_announced: bool  # The callbacks have had the first hook of the next step.
 
 
 class WorkerState(TypedDict):
@@ -143,12 +155,14 @@ class WorkerState(TypedDict):
 
     variables: Variables  # Those that are no weights.
     training: InnerLoopState
-    validation: dict[SetName, InnerLoopState]
-    # Both by a callback's class, its monitor and its number among those alike.
+    validation: dict[SetName, InnerLoopState]  # The first is the one that logs plain `val_` keys.
+    # All three by a callback's class, its monitor and its number among those alike.
     stock_callbacks: dict[str, dict[str, Any]]  # What Keras's callbacks have learned.
     own_callbacks: dict[str, Any]  # What `state_dict` gave.
+    callback_attributes: dict[str, Attributes]  # Without that method, what the run has changed.
+    layer_attributes: dict[int, Attributes]  # The same, by index in the model and all its layers.
     generators: Generators
-    backend_state: dict[str, Any]  # Whatever else the backend needs: torch's own optimizers.
+    backend_state: dict[str, Any]  # What else a backend needs: torch's optimizers and gradients.
 
 
 class ExtraWeights(TypedDict):

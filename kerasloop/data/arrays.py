@@ -77,7 +77,7 @@ def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
 class ArraySource(Source):
     """Batches of a table's rows. It gathers a block at a time, and copies or loads no more.
 
-    Where its blocks span passes, `index` counts on through the later ones.
+    If it `spans_passes`, `index` counts on through the later ones, and no batch is short.
     """
 
     shapes_vary = False
@@ -98,7 +98,7 @@ class ArraySource(Source):
         self._rows = rows
         self._batch_size = batch_size or (math.ceil(len(rows) / steps) if steps else 32)
         self.length = math.ceil(len(rows) / self._batch_size)
-        self.can_span_passes = not len(rows) % self._batch_size
+        self.short_rows = len(rows) % self._batch_size
         self._shuffle = shuffle
         self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}
@@ -112,8 +112,7 @@ class ArraySource(Source):
 
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         start = self.index * self._batch_size
-        spans = self.can_span_passes and self.may_span_passes
-        left = count * self._batch_size if spans else len(self._rows) - start
+        left = count * self._batch_size if self.spans_passes else len(self._rows) - start
         rows = min(self._batch_size, left)
         local = self._local_replicas if rows >= self._replicas else range(0)
         parts = [bounds(rows, index, self._replicas) for index in local]
@@ -129,11 +128,11 @@ class ArraySource(Source):
             block = self._block(chosen, size, rows)
         into.append(block)
         self.index += block.size
-        self.drained = self.index == self.length and not spans
+        self.drained = self.index == self.length and not self.spans_passes
 
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
         self.passes, self.index, self._last_order = position.passes, position.index, None
-        self.drained = self.index == self.length
+        self.drained = self.index == self.length and not self.spans_passes
 
     def signature(self) -> DataSignature:
         return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}

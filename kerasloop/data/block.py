@@ -17,6 +17,14 @@ MAX_BLOCK_BYTES = 4 << 20
 Shape = tuple[int | None, ...]
 
 
+class Leaders(NamedTuple):
+    """The members of a `Zip` with which its pass may end. Their rows weigh a batch in the logs."""
+
+    # Each with the rows that weigh 1, and its own leaders if it is a `Zip` too.
+    members: tuple[tuple[str, int, Any], ...]
+    is_shortest: bool  # Then the emptiest of their batches counts, and otherwise the fullest.
+
+
 @dataclasses.dataclass(frozen=True)
 class BatchSpec:
     """The structure, shapes and dtypes of a batch."""
@@ -25,6 +33,7 @@ class BatchSpec:
     shapes: tuple[Shape, ...]
     dtypes: tuple[Any, ...]  # A NumPy dtype, or the backend's `composite_dtype`.
     most_batches: int = MAX_BLOCK_STEPS  # Fewer if no more can come in a row, to save padding.
+    leaders: Leaders | None = None
 
     @classmethod
     def of(cls, structure: Structure, leaves: list[Any]) -> "BatchSpec":
@@ -33,6 +42,11 @@ class BatchSpec:
     @property
     def rows(self) -> int:
         return next((shape[0] or 0 for shape in self.shapes if shape), 1)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no array has a row. One alone may lack them, as a graph may lack edges."""
+        return not any(shape[0] for shape in self.shapes if shape)
 
     def children(self) -> list["BatchSpec"]:
         """Returns the spec of each item of the outermost container, in the order of the leaves."""
@@ -132,8 +146,9 @@ class Block:
         """Returns the values of one batch, to be measured or compared."""
         return content_of([column[index] for column in self.columns])
 
-    def fingerprint(self, index: int) -> int:
-        return zlib.crc32(self.content(index))
+    def fingerprint(self, index: int, leaves: int | None = None) -> int:
+        """Returns a checksum of one batch, or of its first `leaves`."""
+        return zlib.crc32(content_of([column[index] for column in self.columns[:leaves]]))
 
 
 class BlockSlice(NamedTuple):
@@ -142,3 +157,9 @@ class BlockSlice(NamedTuple):
     block: Block
     start: int
     stop: int
+
+    def alone(self) -> "BlockSlice":
+        """Returns the first batch in a block that needs little padding, and still makes a loop."""
+        block = self.block.copy(self.start, self.start + 1)
+        block.spec = dataclasses.replace(block.spec, most_batches=min(2, block.spec.most_batches))
+        return BlockSlice(block, 0, 1)

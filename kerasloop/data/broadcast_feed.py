@@ -17,12 +17,11 @@ class BroadcastFeed(ResumableFeed):
     _cluster: Cluster
 
     @property
-    def epoch_is_over(self) -> bool:
-        return super().epoch_is_over or not self._cluster.is_chief  # Only the chief can tell.
+    def pass_is_over(self) -> bool:
+        return super().pass_is_over or not self._cluster.is_chief  # Only the chief can tell.
 
-    @property
-    def expects_more(self) -> bool:
-        return self._cluster.all_gather(super().expects_more)[0]
+    def hooks_go_first(self, in_lockstep: bool) -> bool:
+        return self._cluster.all_gather(super().hooks_go_first(in_lockstep))[0]
 
     def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
         max_steps = min(self._cluster.all_gather(max_steps))

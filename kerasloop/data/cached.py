@@ -15,6 +15,7 @@ class CachedSource(Source):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.name)
+        self.data = source.data
         self._source = source
         self._blocks: list[Block] = []
         self._nbytes = 0
@@ -32,7 +33,8 @@ class CachedSource(Source):
         self.drained = self._next_block == len(self._blocks)
 
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
-        """Stays put: the iterator of a new process gives the batches again."""
+        """Goes to the start of a pass: the iterator of a new process gives the batches again."""
+        self.end_pass()
 
     def end_pass(self) -> None:
         super().end_pass()

@@ -61,6 +61,25 @@ def from_objects(array: np.ndarray, name: str = "one array") -> np.ndarray:
         raise ValueError(f"{name} holds an integer too large for int64, at row {row}") from None
 
 
+def holds_vectors(cells: np.ndarray) -> bool:
+    """Tells a column with an array or a list in each cell."""
+    is_column = cells.dtype.kind == "O" and cells.ndim == 1 and len(cells) > 0
+    return is_column and all(isinstance(cell, np.ndarray | list | tuple) for cell in cells)
+
+
+def stacked_cells(cells: np.ndarray, name: str) -> np.ndarray:
+    """Returns such a column as one array, with a row for each cell."""
+    rows = list(map(np.asarray, cells))
+    for index, row in enumerate(rows):
+        if row.shape != rows[0].shape:
+            raise ValueError(
+                f"{name} holds the shape {row.shape} at row {index}, and {rows[0].shape} before "
+                "it. Pad its cells to one shape."
+            )
+    array = np.stack(rows)
+    return from_objects(array.astype(object), name) if array.dtype.kind in "OUS" else array
+
+
 def _is_number(kind: type) -> bool:
     return issubclass(kind, int | float | np.integer | np.floating | np.bool_)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,20 +40,24 @@ class Feed:
         self.steps_left, self._wraps, self._begun = steps, wraps, begun
 
     @property
-    def epoch_is_over(self) -> bool:
+    def pass_is_over(self) -> bool:
         """Whether that is known without reading."""
-        return self.steps_left <= 0 or (self.ends_after(0) and not self._wraps)
+        return self.ends_after(0)
 
     def ends_after(self, steps: int) -> bool:
         """Tells whether the pass is known to have just so many more batches."""
         return self.source.drained and len(self.buffer) == steps and self._error is None
 
-    @property
-    def expects_more(self) -> bool:
-        """Whether another batch will come, unless the source ends for good."""
+    def hooks_go_first(self, in_lockstep: bool) -> bool:
+        """Tells whether a batch's first hook comes before its reading, which may depend on it.
+
+        No hook should announce a batch that never comes, unless the source ends for good.
+        """
+        if not in_lockstep or self.steps_left <= 0:
+            return False
         if self.source.length is not None and not self._wraps:
-            return not self.epoch_is_over and self._position.index < self.source.length
-        return 0 < self.steps_left < math.inf and (self._wraps or not self.source.restarts)
+            return not self.ends_after(0) and self._position.index < self.source.length
+        return self._wraps or not self.source.restarts
 
     def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
         """Returns up to `max_steps` batches, which stay until `use`. None ends the epoch."""
@@ -127,13 +130,15 @@ class Feed:
 
     def _read(self, count: float, seconds: float) -> None:
         blocks: list[Block] = []
+        # On JAX, `predict` leaves a model without its weights if it is interrupted.
+        interruptible = contextlib.nullcontext if self.source.uses_model else self.interruptible
         try:
-            with self._in_source(), self.interruptible():
+            with self._in_source(), interruptible():
                 self.source.read(blocks, int(min(count, MAX_BLOCK_STEPS)), seconds)
         except KeyboardInterrupt:  # A second Ctrl-C waits for no batch.
             raise
-        except SourceInterrupted as error:  # It may have changed what the source gave.
-            blocks, self._error = [], error
+        except SourceInterrupted as error:
+            blocks, self._error = [] if error.was_caught else blocks, error
         except BaseException as error:
             error.add_note(f"Raised while reading batch {self.source.index} of {self.source.name}.")
             self._error = error
@@ -152,5 +157,6 @@ class Feed:
 
     @contextlib.contextmanager
     def _in_source(self) -> Iterator[None]:
-        with self.randomness.active() if self.randomness else contextlib.nullcontext():
+        streams = self.randomness.active() if self.randomness else contextlib.nullcontext()
+        with streams, self.source.watching():
             yield

@@ -3,7 +3,6 @@
 from typing import Any
 
 from kerasloop.data.streams import ENDLESS_LENGTH, BatchRules, StreamSource
-from kerasloop.utils.checks import warn
 from kerasloop.utils.private import attribute
 
 # Each of these ends only when its parent does.
@@ -20,6 +19,9 @@ class GrainSource(StreamSource):
         super().__init__(name, data, rules)
         self.replays = False
         self.endless = _is_endless(data)
+
+    def users_state(self) -> None:
+        return None
 
     def _state(self) -> Any:
         return None if self._iterator is None else self._iterator.get_state()  # type: ignore[attr-defined]
@@ -43,29 +45,38 @@ def _is_endless(data: Any) -> bool:
 class HuggingFaceSource(StreamSource):
     """A Hugging Face `IterableDataset`. A state, once loaded, would start every pass there."""
 
-    _is_loaded = False
+    def __init__(self, name: str, data: Any, rules: BatchRules) -> None:
+        super().__init__(name, data, rules)
+        self._stream = self._hugging_face_stream()
+        self._is_loaded = False
+        if self._stream is not None:  # Its state leaves out the rows in that buffer.
+            self.replays_pass = _has_shuffle_buffer(attribute(self._stream, "_ex_iterable"))
 
     def close(self) -> None:
         super().close()
-        if self._is_loaded:
-            self._is_loaded = False
-            self.data.load_state_dict({})
+        if self._is_loaded and self._stream is not None:
+            self._stream.load_state_dict({})
+        self._is_loaded = False
+
+    def users_state(self) -> Any:
+        return None
+
+    def _hugging_face_stream(self) -> Any:
+        return self.data
 
     def _state(self) -> Any:
         return {"epoch": self.data.epoch} if self._iterator is None else super()._state()
 
     def _load_state(self, state: Any) -> None:
         self.data.set_epoch(state.get("epoch", self.data.epoch))  # Or the state is ignored.
-        if not self.index:
-            return
-        self._is_loaded = True
-        self.data.load_state_dict(state)
-        if _has_shuffle_buffer(attribute(self.data, "_ex_iterable")):
-            warn(
-                f"This resume may not be exact: the state of {self.name} leaves out its shuffle "
-                "buffer, whose rows this pass may then miss. Pass `lambda: dataset` to have it "
-                "read again instead."
-            )
+        if self.index:
+            self._is_loaded = True
+            self.data.load_state_dict(state)
+
+
+def is_hugging_face_stream(data: Any) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    return "datasets" in packages and hasattr(data, "set_epoch") and hasattr(data, "epoch")
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:
@@ -74,10 +85,35 @@ def _has_shuffle_buffer(stage: Any) -> bool:
     return is_buffer or any(_has_shuffle_buffer(one) for one in inputs if one is not None)
 
 
-class StatefulLoaderSource(StreamSource):
-    """A `StatefulDataLoader`. Its state is that of its last iterator, even one left half-way."""
+class StatefulLoaderSource(HuggingFaceSource):
+    """A `StatefulDataLoader`, whose dataset may be such a stream.
+
+    Its own state is that of its last iterator, even one left half-way. That leaves out the
+    loader's `generator`, and the epoch of a stream.
+    """
+
+    def users_state(self) -> Any:
+        dataset = self.data.dataset
+        return dataset.state_dict() if hasattr(dataset, "state_dict") else None
+
+    def _hugging_face_stream(self) -> Any:
+        return self.data.dataset if is_hugging_face_stream(self.data.dataset) else None
+
+    def _state(self) -> Any:
+        generator = self.data.generator
+        return self.data.state_dict() | {
+            "generator": None if generator is None else generator.get_state(),
+            "epoch": None if self._stream is None else self._stream.epoch,
+        }
 
     def _load_state(self, state: Any) -> None:
-        super()._load_state(state)
-        if not (self.index or state.get("_iterator_finished", True)):
-            iter(self.data)  # Takes the state, so that the next iterator begins a new pass.
+        own = {key: value for key, value in state.items() if key not in ("generator", "epoch")}
+        if state.get("epoch") is not None:
+            self._stream.set_epoch(state["epoch"])
+        # A finished iterator would at once be followed by a second one.
+        self.data.load_state_dict(own | {"_iterator_finished": False})
+        self._iterator, self._is_loaded = self._open(), True
+        if not self.index:  # That iterator has taken the state, and the next begins a new pass.
+            self.close()
+        if state.get("generator") is not None:
+            self.data.generator.set_state(state["generator"])

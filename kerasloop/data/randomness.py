@@ -11,16 +11,10 @@ import keras
 import numpy as np
 
 from kerasloop import _keras
-from kerasloop.backend import backend
 
 States = dict[str, Any]
 
-MODULES = {
-    "numpy": "`np.random`",
-    "python": "`random`",
-    "torch": "`torch`",
-    "tensorflow": "`tf.random`",
-}
+_NAMES = ("numpy", "python", "torch")
 
 
 def capture() -> States:
@@ -31,6 +25,12 @@ def capture() -> States:
         "python": (version, np.array(words, np.uint32).tobytes(), spare),
     }
     return states | ({"torch": state} if (state := _torch_state()) else {})
+
+
+def of_source() -> States:
+    """Adds the global seed generator of Keras. While a source is read, that is its own."""
+    generator = _keras.existing_global_seed_generator()
+    return capture() | {"keras": generator and generator.state.numpy().tolist()}
 
 
 def _torch_state() -> bytes | None:
@@ -68,17 +68,22 @@ def restore(states: States) -> None:
         random.setstate((version, tuple(np.frombuffer(words, np.uint32).tolist()), spare))
     if "torch" in states and (torch := sys.modules.get("torch")):
         torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+    if "keras" in states:
+        generator = states["keras"] and keras.random.SeedGenerator(0)
+        if generator:
+            generator.state.assign(np.array(states["keras"]))
+        _keras.swap_global_seed_generator(generator)
 
 
 @contextlib.contextmanager
-def noting_draws(drawn_from: set[str]) -> Iterator[None]:
+def _noting_draws(drawn_from: set[str]) -> Iterator[None]:
     """Adds the names of the generators that are drawn from meanwhile."""
-    readers = _numpy_state, random.getstate, _torch_state, backend().random_state
+    readers = _numpy_state, random.getstate, _torch_state
     before = [read() for read in readers]
     try:
         yield
     finally:
-        states = zip(MODULES, readers, before, strict=True)
+        states = zip(_NAMES, readers, before, strict=True)
         drawn_from.update(name for name, read, state in states if read() != state)
 
 
@@ -111,7 +116,7 @@ class SourceRandomness:
 
     def go_on_from(self, earlier: "SourceRandomness") -> None:
         """Takes over the streams that an earlier call left, for the same iterator."""
-        self.torch_stream = earlier.torch_stream
+        self.torch_stream, self._seed_generator = earlier.torch_stream, earlier._seed_generator
         if self.is_private and earlier.is_private:
             self._private = earlier._private
 
@@ -128,12 +133,14 @@ class SourceRandomness:
         outer_seeds = _keras.swap_global_seed_generator(self._seed_generator)
         try:
             with (
-                self._private_streams() if self.is_private else noting_draws(self.drawn_from),
+                self._private_streams() if self.is_private else _noting_draws(self.drawn_from),
                 self._torch_stream() if self._has_torch_stream() else contextlib.nullcontext(),
             ):
                 yield
         finally:
             self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
+            if self._has_torch_stream():  # The global one is the step's, however far this reads.
+                self.drawn_from.discard("torch")
 
     def _has_torch_stream(self) -> bool:
         return not self.is_private and keras.config.backend() == "torch"

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
+import pathlib
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -24,6 +26,8 @@ class Leftover(NamedTuple):
     batches_used: int
     last_used: tuple[Block, int] | None
     randomness: SourceRandomness | None
+    folder: pathlib.Path | None  # Of the call's checkpoint.
+    skipped_replay: int  # The batches that a finished run had used, and did not read again.
 
 
 class ResumableFeed(Feed):
@@ -32,11 +36,24 @@ class ResumableFeed(Feed):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.is_afresh = False  # A resume has started it again, and not where it was.
+        self.first_fingerprints: list[int] | None = None  # Of the run's first batch.
+        self.spent = 0  # Batches that are still buffered, but whose steps were made or failed.
+        self.skipped_replay = 0
+        self._goes_on = False  # With the iterator of an earlier call, from wherever that is.
+        self._rows_vary = False  # In more than the last batch of a pass.
+        self._is_last_odd = False  # The last batch that was used has other rows than the first.
+        self._cuts: list[tuple[int, int]] = []
+        self._pass_start: Generators | None = None
         self._expected: int | None = None  # The fingerprint of the first batch after a resume.
         self._has_failed = self._was_interrupted = False
         self._read_seconds = 0.0
         self._pass_origin: Generators | None = None
-        self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None, "is_cut": False}
+        self._last_pass: LastPass = {"number": 0, "batches": 0, "origin": None, "start": None}
+
+    @property
+    def uses_model(self) -> bool:
+        members = self.source.members.values()
+        return self.source.uses_model or any(member.uses_model for member in members)
 
     def with_members(
         self, state: FeedState | None = None
@@ -46,33 +63,39 @@ class ResumableFeed(Feed):
         for key, member in self.source.members.items():
             yield from member.with_members(state and state["members"].get(key))
 
-    def leftover(self) -> Leftover | None:
+    def leftover(self, spent: int, folder: pathlib.Path | None) -> Leftover | None:
         """Returns what a later call with the same one-shot iterator needs, to lose no batch."""
-        blocks = list(self.buffer.blocks)
-        if self.source.restarts or self.exhausted or not (blocks or self.source.tracks_position):
+        if self.source.restarts or self.exhausted:
             return None
-        if self.buffer.offset:
-            blocks[0] = blocks[0].copy(self.buffer.offset, blocks[0].size)
-        # A signal may have cost the iterator a batch, and then it does not stand at the position.
-        last_used = None if self._was_interrupted else self._last_used
-        return Leftover(blocks, self._position.index, last_used, self.randomness)
+        blocks, skipped = [], spent
+        while batches := self.buffer.raw_after(skipped):
+            blocks.append(batches.block.copy(batches.start, batches.stop))
+            skipped += blocks[-1].size
+        # After a signal or a failed step, the iterator does not stand at the position.
+        last_used = None if self._was_interrupted or spent else self._last_used
+        used = self._position.index
+        return Leftover(blocks, used, last_used, self.randomness, folder, self.skipped_replay)
 
-    def begin_with(self, leftover: Leftover, saved: FeedState | None) -> None:
-        # If the checkpoint was saved just where this very iterator stands, nothing is replayed.
-        if (
-            saved
-            and saved["index"] == leftover.batches_used
-            and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
-        ):
-            self.source.index, self._last_used = leftover.batches_used, leftover.last_used
+    def begin_with(
+        self, leftover: Leftover, saved: FeedState | None, folder: pathlib.Path | None
+    ) -> None:
         if self.randomness and leftover.randomness:
             self.randomness.go_on_from(leftover.randomness)
-        for block in leftover.blocks:
+        is_same_run, blocks = leftover.folder == folder, leftover.blocks
+        if not is_same_run and leftover.skipped_replay:
+            self._discard(leftover.skipped_replay - sum(block.size for block in blocks))
+            blocks = []
+        elif saved and is_same_run and 0 < saved["index"] <= leftover.batches_used:
+            self._go_on_at(leftover, saved)
+        for block in blocks:
             self._enqueue(dataclasses.replace(block, first=self.source.index))
             self.source.index += block.size
 
     def signature(self) -> DataSignature:
-        return {"batch_size": self._first_rows, **self.source.signature()}
+        """Gives no batch size if the first batch may not stand for the others."""
+        is_unsure = self._is_last_odd or (self._used == 1 and not self.source.replays)
+        rows = None if self._rows_vary or is_unsure else self._first_rows
+        return {"batch_size": rows, **self.source.signature()}
 
     def state(self) -> FeedState:
         iterator_state = self._position.iterator_state
@@ -87,16 +110,27 @@ class ResumableFeed(Feed):
             "mark": iterator_state,
             "fingerprint": self._fingerprint(self._last_used),
             "next_fingerprint": self._next_fingerprint(),
+            "first_fingerprints": self.first_fingerprints,
+            "uses_model": self.source.uses_model,
+            "rows_vary": self._rows_vary or self._is_last_odd,
+            "first_epoch": self.source.first_epoch,
             "order_seed": self.source.order_seed,
             "moves_chunks": self.source.moves_chunks,
             "origin": self.randomness.origin if self.randomness else None,
             "pass_origin": self._pass_origin,
             "last_pass": self._last_pass,
+            "cuts": list(self._cuts),
             "drawn_from": sorted(self._generators_read_ahead()),
             "read_seconds": self._read_seconds,
             "members": {key: member.state() for key, member in self.source.members.items()},
             "leaders": self.source.leaders,
         }
+
+    def begins_like(self, state: FeedState) -> bool:
+        """Tells whether the first batch is that of the saved run, as far as both are known."""
+        ours, theirs = self.first_fingerprints, state["first_fingerprints"]
+        which = int(state["uses_model"])
+        return not (ours and theirs) or ours[which] == theirs[which]
 
     def must_replay(self, state: FeedState) -> bool:
         """Tells whether only reading again leads to that position."""
@@ -104,7 +138,8 @@ class ResumableFeed(Feed):
             leaders = members.keys() & state["leaders"]
             return any(members[key].must_replay(state["members"][key]) for key in leaders)
         is_behind = (self.source.passes, self.source.index) < (state["passes"], state["index"])
-        return self.source.replays and is_behind
+        is_inside_pass = self.source.replays_pass and state["index"] > 0
+        return (self.source.replays or is_inside_pass) and is_behind
 
     def start_afresh(self, state: FeedState) -> None:
         """Call before reading. A source that is shuffled here does not repeat its first order."""
@@ -118,8 +153,10 @@ class ResumableFeed(Feed):
         """Makes the first batch the one that the saved run began with. Call before reading."""
         self.source.order_seed = state["order_seed"] if self.source.order_seed is not None else None
         self.source.moves_chunks = state["moves_chunks"]
+        self.source.first_epoch = state["first_epoch"]
+        self.source.uses_model |= state["uses_model"]
         if self.randomness and state["origin"]:
-            if self._last_used is None:
+            if not self._goes_on:
                 self.randomness.begin_at(state["origin"])
             self.randomness.origin = state["origin"]
             self.randomness.drawn_from.update(state["drawn_from"])
@@ -139,29 +176,34 @@ class ResumableFeed(Feed):
             self.buffer.clear()
             self._error = None
             with self._in_source():
+                last, cuts = state["last_pass"], dict(state["cuts"])
                 if self.source.replays:
-                    has_skipped = _reach_pass(self.source, state["last_pass"], replay, seen)
-                last = state["last_pass"]
-                limit = last["batches"] if last["is_cut"] else replay.pass_limit
+                    has_skipped = _reach_pass(self.source, last, cuts, replay, seen)
+                limit = last["batches"] if last["number"] in cuts else replay.pass_limit
                 self.source.seek(position, limit, seen)
         self._position = position
         self._used, self.exhausted = state["batches_used"], state["exhausted"]
         self._pass_origin, self._last_pass = state["pass_origin"], state["last_pass"]
+        self._cuts, self._pass_start = state["cuts"], state["last_pass"]["start"]
+        self._rows_vary, self._is_last_odd = state["rows_vary"], False
         self._read_seconds = max(self._read_seconds, state["read_seconds"] or 0)
         self._first_rows = self._first_rows or 1
         self._pass_had_batches = self.source.index > 0
         self._expected = state["next_fingerprint"]
-        if self._has_fingerprint(self._last_used, state["fingerprint"]):
+        if self._goes_on or self._has_fingerprint(self._last_used, state["fingerprint"]):
             return True
-        cure = (
-            'Its earlier passes were skipped, to save time. Pass `Checkpoint(..., replay="all")`'
-            if has_skipped
-            else "Call `keras.utils.set_random_seed` before you make it and seed any generator of "
-            "its own"
-        )
+        if has_skipped:
+            cure = 'Its earlier passes were skipped. Pass `Checkpoint(..., replay="all")`, or give'
+        elif self.source.uses_model:
+            cure = "They may depend on weights that the model no longer has. Give"
+        else:
+            cure = (
+                "Call `keras.utils.set_random_seed` before you make it and seed any generator of "
+                "its own, or give"
+            )
         warn(
             f"This resume is not exact: read again, {self.source.name} did not give the same "
-            f"batches. {cure}, or give it `state_dict()` and `load_state_dict()`."
+            f"batches. {cure} it `state_dict()` and `load_state_dict()`."
         )
         return False
 
@@ -174,22 +216,39 @@ class ResumableFeed(Feed):
     # What is noted while the feed runs
 
     def use(self, steps: int) -> None:
+        is_odd = self.buffer.blocks[0].spec.rows != self._first_rows
+        self._rows_vary |= self._is_last_odd or (is_odd and steps > 1)
+        self._is_last_odd = is_odd
         super().use(steps)
-        passes, index = self._position.passes, self._position.index
-        origin = self._pass_origin
-        self._last_pass = {"number": passes, "batches": index, "origin": origin, "is_cut": False}
+        self._last_pass = {
+            "number": self._position.passes,
+            "batches": self._position.index,
+            "origin": self._pass_origin,
+            "start": self._pass_start,
+        }
+
+    def _read(self, count: float, seconds: float) -> None:
+        if self._notes_passes() and self.source.passes and not self.source.index:
+            with self._in_source():
+                self._pass_start = randomness.of_source()
+        super()._read(count, seconds)
 
     def _end_pass(self) -> None:
-        if self._position.index and not self.ends_after(0):
-            self._last_pass = self._last_pass | {"is_cut": True}
-        if self.source.tracks_position and self.source.replays:
+        self._is_last_odd = False
+        if self._notes_passes():
+            if self.source.index and not self.source.drained:
+                self._cuts.append((self.source.passes, self.source.index))
             with self._in_source():
-                self._pass_origin = randomness.capture()
+                self._pass_origin = randomness.of_source()
         super()._end_pass()
 
     def _enqueue(self, block: Block) -> None:
         if block.size:
             self._check_expected(block)
+            source = self.source
+            is_first = not (self.first_fingerprints or block.first or source.passes)
+            if is_first and source.tracks_position and source.data is not None:
+                self.first_fingerprints = [block.fingerprint(0), block.fingerprint(0, leaves=1)]
         super()._enqueue(block)
 
     @contextlib.contextmanager
@@ -205,6 +264,30 @@ class ResumableFeed(Feed):
             self._read_seconds += time.monotonic() - started
 
     # Helpers
+
+    def _notes_passes(self) -> bool:
+        return self.source.tracks_position and self.source.replays
+
+    def _go_on_at(self, leftover: Leftover, saved: FeedState) -> None:
+        """Such an iterator cannot go back, and a replay would only drop more of its batches."""
+        self.source.index, self._last_used = saved["index"], leftover.last_used
+        self.source.uses_model |= saved["uses_model"]
+        self._goes_on = self.source.replays
+        is_there = saved["index"] == leftover.batches_used
+        is_there = is_there and self._has_fingerprint(leftover.last_used, saved["fingerprint"])
+        if self._goes_on and not is_there:
+            warn(
+                f"This resume is not exact: the iterator that is {self.source.name} has moved on "
+                "since the last save, and goes on from where it is. To start again from the save, "
+                "pass a new one."
+            )
+
+    def _discard(self, count: int) -> None:
+        """The global generators already stand where these batches once left them."""
+        generators = randomness.capture()
+        for _ in itertools.islice(self.source.data, max(count, 0)):
+            pass
+        randomness.restore(generators)
 
     def _is_ahead(self) -> bool:
         """Tells whether the source has moved past the position."""
@@ -237,25 +320,36 @@ class ResumableFeed(Feed):
             self.use(int(min(self.buffer.blocks[0].size - self.buffer.offset, end - at)))
 
     def _fingerprint(self, used: tuple[Block, int] | None) -> int | None:
-        return used[0].fingerprint(used[1]) if used and self.source.replays else None
+        return self._fingerprint_of(*used) if used and self.source.replays else None
+
+    def _fingerprint_of(self, block: Block, index: int) -> int:
+        """The model may have made the targets. The inputs still show where the source is."""
+        return block.fingerprint(index, leaves=1 if self.source.uses_model else None)
 
     def _has_fingerprint(self, used: tuple[Block, int] | None, saved: int | None) -> bool:
-        return saved in _fingerprints(*used) if used and self.source.replays else saved is None
+        if not (used and self.source.replays):
+            return saved is None
+        return saved in {self._fingerprint_of(*used), *_fingerprints(*used)}
 
 
 def _reach_pass(
-    source: Source, wanted: LastPass, replay: Replay, seen: Callable[[Block], None]
+    source: Source,
+    wanted: LastPass,
+    cuts: dict[int, int],
+    replay: Replay,
+    seen: Callable[[Block], None],
 ) -> bool:
     """Gets through the passes before the wanted one. Returns whether any was skipped."""
     while source.passes < wanted["number"] and not replay.skips():
-        source.seek(Position(source.passes + 1), replay.pass_limit, seen)
+        source.seek(Position(source.passes + 1), cuts.get(source.passes, replay.pass_limit), seen)
     skipped = range(source.passes, wanted["number"])
     for number in skipped:
-        source.skim(replay.pass_limit)
+        source.skim(cuts.get(number, replay.pass_limit))
         if number == skipped[-1]:  # The batches that were not read would have moved them.
             randomness.restore(wanted["origin"] or {})
         source.end_pass()
         replay.report(0)
+    randomness.restore(wanted["start"] or {})  # Callbacks may have drawn between the passes.
     return bool(skipped)
 
 

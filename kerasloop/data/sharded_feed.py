@@ -29,12 +29,8 @@ class ShardedFeed(ResumableFeed):
         self.source.length = None if None in lengths else max(lengths)
         self.source.endless = any(endless)
 
-    @property
-    def expects_more(self) -> bool:
-        if self.source.length is None or self._wraps:
-            return super().expects_more
-        (index,) = self._cluster.all_max(self._position.index)
-        return self.steps_left > 0 and index < self.source.length
+    def hooks_go_first(self, in_lockstep: bool) -> bool:
+        return False  # Arrays depend on no hook, and a distributed dataset reads ahead by itself.
 
     def next(self, max_steps: int, seconds: float) -> BlockSlice | None:
         while self.steps_left > 0 and not self.exhausted:

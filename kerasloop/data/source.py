@@ -1,6 +1,7 @@
 """The base class of all sources."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 class SourceInterrupted(BaseException):
     """The exception with which a signal breaks into a source that is being read."""
+
+    was_caught = False  # By the source, which then gave who knows what.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +47,18 @@ class Source(abc.ABC):
     restarts = True
     shapes_vary: bool | None = None  # In more than the batch size. None if nobody can tell.
     replays = False  # Whether `seek` reads everything again.
+    replays_pass = False  # Its state leads only to the start of a pass, which is then read again.
     runs_user_code = True
+    uses_model = False  # As far as has been seen. It is then not read ahead.
+    first_epoch = 0  # The number that its first pass has for a sampler.
     may_hold_position = False  # Its `data` may, so that two readers would move each other.
     reads_in_background = False  # On threads of its own, however little is asked of it.
     may_be_batches = False  # A list of arrays, which the user may have meant as batches.
     tracks_position = False  # Set when a checkpoint may ask for a position.
     order_seed: int | None = None  # Set if the source is shuffled here.
     moves_chunks = True  # With `shuffle="batch"`. Not in a run that was saved without this.
-    can_span_passes = False  # Whether one block could hold the batches of several passes.
-    may_span_passes = False  # Set if nobody needs to see where a pass ends.
+    short_rows = 0  # Those of the last batch of arrays, if it is short.
+    spans_passes = False  # Set for arrays whose batches run on from one pass into the next.
     is_distributed = False  # It is only this worker's share, in parts for its replicas.
     cut_short_by: str | None = None  # The member that ran out inside a pass.
 
@@ -91,6 +97,14 @@ class Source(abc.ABC):
 
     def iterator_state(self) -> Any:
         return None
+
+    def users_state(self) -> Any:
+        """Returns what the user's own `state_dict` gives now, and moves nothing."""
+        return None
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds whatever runs the source's code, to learn whether it `uses_model`."""
+        return contextlib.nullcontext()
 
     def skim(self, pass_limit: float) -> None:
         """Does the least with this pass that leaves later ones as they were, if it `replays`."""

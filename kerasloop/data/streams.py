@@ -1,20 +1,24 @@
 """The source for batches that come one after another."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
+import math
 import operator
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasloop.checkpoint.schema import DataSignature
 from kerasloop.data import randomness
 from kerasloop.data.block import BatchSpec, Block, Shape
 from kerasloop.data.leaves import as_leaf, flat_if_series
+from kerasloop.data.model_use import noting_use, refers_to_model
 from kerasloop.data.parts import part_specs
 from kerasloop.data.source import Position, Source
 from kerasloop.data.structure import Structure, describe, flatten, is_tuple, leaf_count
@@ -23,12 +27,14 @@ from kerasloop.utils.checks import warn
 ENDLESS_LENGTH = 2**40  # Libraries write "endless" as `sys.maxsize`, and then divide it by batches.
 _END = object()
 _REPLAY_SECONDS = 0.1
+_MOST_EMPTY_BATCHES = 1000  # In a row.
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchRules:
     """The rules that a model sets for the batches of a stream."""
 
+    model: keras.Model
     rows_match: bool  # Targets and weights need a row for each row of the inputs.
     packs_arrays: bool  # A `PyDataset`'s bare array `x` becomes `(x,)`, as in `fit`.
     flat_series: bool  # A pandas series gets no second axis.
@@ -46,7 +52,10 @@ class StreamSource(Source):
         self.length = None if self.endless else length
         self.replays = not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict"))
         self.may_hold_position = hasattr(data, "__iter__") or not self.replays
+        self.uses_model = refers_to_model(data)
         self._rules = rules
+        self._empty_batches = 0  # In a row.
+        self._rows_match = rules.rows_match
         self._iterator: Iterator[Any] | None = None
         self._structure: Structure = None
         self._first_length = length
@@ -69,16 +78,18 @@ class StreamSource(Source):
             if block is None or changed:
                 spec = self._checked_spec(structure, leaves)
                 # Loops such as `range(rows // size + 1)` end on an empty batch.
-                if not (spec.rows or self.is_distributed):
-                    self.index += 1
+                if spec.is_empty and not self.is_distributed:
+                    self._skip_empty_batch()
                     return
+                self._empty_batches = 0
                 block, block_form = Block.empty(spec, self.index, 1 if changed else None), form
                 into.append(block)
             if tracks_state:
                 block.iterator_states.append(self.iterator_state())
             block.append(leaves)
             self.index += 1
-            if changed or block.size == block.spec.capacity or time.perf_counter() > deadline:
+            is_full = changed or block.size == block.spec.capacity
+            if is_full or self.uses_model or time.perf_counter() > deadline:
                 return
 
     def end_pass(self) -> None:
@@ -96,16 +107,25 @@ class StreamSource(Source):
     def iterator_state(self) -> Any:
         if self.replays:
             return None
-        return {"state": copy.deepcopy(self._state()), "generators": randomness.capture()}
+        return {"state": copy.deepcopy(self._state()), "generators": randomness.of_source()}
+
+    def users_state(self) -> Any:
+        return None if self.replays else self.data.state_dict()
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        if self.uses_model:
+            return contextlib.nullcontext()
+        return noting_use(self._rules.model, lambda: setattr(self, "uses_model", True))
 
     def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
         if self.replays:
             self._replay(position, pass_limit, seen)
         elif position.iterator_state is not None:
             self.close()
-            self.passes, self.index, self.drained = position.passes, position.index, False
-            self._loaded_at = position
+            self._loaded_at = Position(position.passes, 0 if self.replays_pass else position.index)
+            self.passes, self.index, self.drained = position.passes, self._loaded_at.index, False
             self._load_state(position.iterator_state["state"])
+            self._replay(position, math.inf, seen)
             randomness.restore(position.iterator_state["generators"])
 
     def skim(self, pass_limit: float) -> None:
@@ -131,14 +151,17 @@ class StreamSource(Source):
             return None, operator.length_hint(self.data, -1) < 0
         try:
             length = len(self.data)
-        except TypeError:
+        except Exception:  # Samplers have many ways to say that they do not know.
             return None, False
         return (None, True) if length == sys.maxsize else (length, False)
 
     def _open(self) -> Iterator[Any]:
-        sampler = getattr(self.data, "sampler", None)
-        if hasattr(sampler, "set_epoch"):  # How a torch loader is told to reshuffle.
-            sampler.set_epoch(self.passes)  # type: ignore[union-attr]
+        batching = getattr(self.data, "batch_sampler", None)
+        samplers = [getattr(self.data, "sampler", None), getattr(batching, "sampler", None)]
+        distinct: dict[int, Any] = {id(one): one for one in [*samplers, batching]}
+        for sampler in distinct.values():
+            if hasattr(sampler, "set_epoch"):  # How a torch loader is told to reshuffle.
+                sampler.set_epoch(self.first_epoch + self.passes)
         if hasattr(self.data, "__iter__"):
             return iter(self.data)
         batches = self.data()
@@ -188,6 +211,15 @@ class StreamSource(Source):
             self.read(blocks, int(min(wanted, sys.maxsize // 2)), _REPLAY_SECONDS)
             for block in blocks:
                 seen(block)
+
+    def _skip_empty_batch(self) -> None:
+        self._empty_batches += 1
+        if self._empty_batches >= _MOST_EMPTY_BATCHES:
+            raise ValueError(
+                f"Cannot use {self.name}: it gave {self._empty_batches} batches in a row that "
+                "have no rows."
+            )
+        self.index += 1
 
     def _warn_if_state_sticks(self) -> None:
         if not (self._loaded_at.index and self.drained):
@@ -243,7 +275,8 @@ class StreamSource(Source):
         count = leaf_count(parts[0])
         inputs, others = _row_counts(spec.shapes[:count]), _row_counts(spec.shapes[count:])
         # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
-        if len(inputs) == 1 and others - inputs:
+        self._rows_match &= len(inputs) == 1
+        if self._rows_match and others - inputs:
             raise ValueError(
                 f"Targets and weights need as many rows as the inputs, but {self._where()} has "
                 f"{inputs.pop()} rows of inputs and {sorted(others)} of the others."

@@ -34,6 +34,8 @@ class DatasetSource(StreamSource):
     def __init__(self, name: str, data: tf.data.Dataset, rules: BatchRules) -> None:
         super().__init__(name, data, rules)
         self.may_hold_position = False
+        handles = {id(getattr(weight.value, "handle", None)) for weight in rules.model.weights}
+        self.uses_model |= any(id(captured) in handles for captured in _captures(data))
         specs = tf.nest.flatten(data.element_spec)
         self._dense = all(isinstance(leaf, tf.TensorSpec) for leaf in specs)
         if self._dense and any(leaf.shape.rank and None in leaf.shape[1:] for leaf in specs):
@@ -49,7 +51,7 @@ class DatasetSource(StreamSource):
     def read(self, into: list[Block], count: int, seconds: float) -> None:
         self._current_iterator()
         started, first = time.perf_counter(), self.index
-        if self._spec and self._alike >= _ALIKE_BEFORE_BULK and count > 1:
+        if self._spec and self._alike >= _ALIKE_BEFORE_BULK and count > 1 and not self.uses_model:
             count = min(count, self._spec.capacity, int(seconds / self._batch_seconds) + 1)
             self._read_bulk(into, self._spec, count)
         else:
@@ -168,6 +170,12 @@ def _completions(shapes: list[Shape], like: BatchSpec) -> list[tuple[Shape, ...]
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     """Returns the dataset and all that it was made from."""
     return [dataset, *(stage for one in attribute(dataset, "_inputs")() for stage in _stages(one))]
+
+
+def _captures(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """Returns the tensors that its functions use, such as the handles of variables."""
+    wrappers = (one for stage in _stages(dataset) for one in attribute(stage, "_functions")())
+    return [captured for one in wrappers for captured in one.function.captured_inputs]
 
 
 def _kind(stage: tf.data.Dataset) -> str:

@@ -1,15 +1,31 @@
-"""Transforms of a block just before its steps: class weights, and float64 as `floatx`."""
+"""Transforms of a block just before its steps: sparse targets, class weights and float64."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from kerasloop.data.block import BatchSpec, Block
 from kerasloop.data.dtypes import floatx, loses_digits
-from kerasloop.data.structure import LEAF, describe, is_tuple
+from kerasloop.data.structure import LEAF, describe, is_tuple, leaf_count
 from kerasloop.utils.checks import error_message, warn
+
+
+def dense_targets(block: Block) -> Block:
+    """Makes sparse targets and weights dense, which the losses of Keras need."""
+    spec = block.spec
+    if spec.stacks or not is_tuple(spec.structure):
+        return block
+    columns, dtypes = list(block.columns), list(spec.dtypes)
+    for index in range(leaf_count(spec.structure[2][0]), len(columns)):
+        if hasattr(columns[index][0], "indices"):
+            dense = keras.ops.convert_to_tensor(columns[index][0], sparse=False)
+            columns[index] = keras.ops.convert_to_numpy(dense)[None]
+            dtypes[index] = columns[index].dtype
+    spec = dataclasses.replace(spec, dtypes=tuple(dtypes), most_batches=1)
+    return dataclasses.replace(block, spec=spec, columns=columns)
 
 
 class ClassWeights:
@@ -47,6 +63,7 @@ class ClassWeights:
             (tuple, None, (parts[0], LEAF, LEAF)),
             (*spec.shapes, weights.shape[1:]),
             (*spec.dtypes, weights.dtype),
+            spec.most_batches,
         )
         return dataclasses.replace(block, spec=weighted, columns=[*block.columns, weights])
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.buffer import Preprocessor
@@ -9,7 +10,9 @@ from kerasloop.data.source import Source
 from kerasloop.data.structure import dict_structure
 
 
-def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches: int) -> Block:
+def joined(
+    parts: Mapping[str, BlockSlice], first: int, count: int, most_batches: int, leaders: Any
+) -> Block:
     """Returns a block of up to `count` dicts. Its columns are views of those of the parts."""
     ordered = [parts[key] for key in sorted(parts)]
     specs = [part.block.spec for part in ordered]
@@ -18,6 +21,7 @@ def joined(parts: Mapping[str, BlockSlice], first: int, count: int, most_batches
         tuple(shape for one in specs for shape in one.shapes),
         tuple(dtype for one in specs for dtype in one.dtypes),
         most_batches,
+        leaders,
     )
     columns = [c[at : at + spec.capacity] for block, at, _ in ordered for c in block.columns]
     return Block(spec, columns, min(count, spec.capacity), first)
@@ -45,7 +49,9 @@ class _ZipPreprocessor:
         for key, part in _split(raw).items():
             block = self._by_member[key](part, start, stop)
             parts[key], stop = BlockSlice(block, 0, block.size), start + block.size
-        return joined(parts, raw.first + start, stop - start, raw.spec.most_batches)
+        return joined(
+            parts, raw.first + start, stop - start, raw.spec.most_batches, raw.spec.leaders
+        )
 
 
 def preprocessor_for(source: Source, preprocessor: Preprocessor) -> Preprocessor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint.schema import DataSignature
-from kerasloop.data.block import MAX_BLOCK_STEPS, Block, BlockSlice
+from kerasloop.data.block import MAX_BLOCK_STEPS, Block, BlockSlice, Leaders
 from kerasloop.data.buffer import BlockBuffer
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.resumable import ResumableFeed
@@ -24,10 +24,17 @@ class ZipSource(Source):
     leaders, and the first pass shows which one remains.
     """
 
-    def __init__(self, name: str, sources: Mapping[str, Source], until: str, rewinds: bool) -> None:
-        """If it `rewinds`, as for validation, every member starts again with each pass."""
+    def __init__(
+        self, name: str, sources: Mapping[str, Source], until: str, rewinds: bool, place: str
+    ) -> None:
+        """If it `rewinds`, as for validation, every member starts again with each pass.
+
+        Its `place` tells it from the call's other sources, without the name of any member.
+        """
         super().__init__(name)
-        self.members = {key: _feed(source) for key, source in sources.items()}
+        self.members = {
+            key: _feed(sources[key], f"{place}/{index}") for index, key in enumerate(sources)
+        }
         self.runs_user_code = any(source.runs_user_code for source in sources.values())
         self.reads_in_background = any(source.reads_in_background for source in sources.values())
         self.may_be_batches = any(source.may_be_batches for source in sources.values())
@@ -35,6 +42,8 @@ class ZipSource(Source):
         self.shapes_vary = True in vary or (None if None in vary else False)
         self._until = until
         self._rewinds = rewinds
+        self._lengths = {key: source.length for key, source in sources.items()}
+        self._first_rows: dict[str, int] = {}
         self._first_leaders = _first_leaders(sources, until)
         self._most_batches = _most_in_a_row(sources.values())
         self._ahead = 0  # Batches that were joined and are not used yet.
@@ -48,6 +57,8 @@ class ZipSource(Source):
         if not self._ahead and not self._prepare_members(count, seconds):
             self.drained = True
             return
+        if self._ahead and self._awaits_leader():
+            return
         parts = {}
         # The leaders come first, so that no other member is read past the end of the pass.
         for key in dict.fromkeys([*self.leaders, *self.members]):
@@ -55,7 +66,7 @@ class ZipSource(Source):
                 return
             parts[key], count = part, min(count, part.stop - part.start)
         as_written = {key: parts[key] for key in self.members}
-        block = joined(as_written, self.index, count, self._most_batches)
+        block = joined(as_written, self.index, count, self._most_batches, self._leading(parts))
         into.append(block)
         self._capacity = block.spec.capacity
         self.index += block.size
@@ -89,7 +100,9 @@ class ZipSource(Source):
     def lead_with(self, leaders: list[str]) -> None:
         self.leaders = leaders
         for key, member in self.members.items():
-            member.source.may_span_passes = key not in leaders
+            # One that ends with the leader keeps its short batch, and so stays beside its rows.
+            is_paired = member.source.short_rows and self._lengths[key] == self._lengths[leaders[0]]
+            member.source.spans_passes = key not in leaders and not is_paired
         self._note_length()
 
     def signature(self) -> DataSignature:
@@ -106,6 +119,8 @@ class ZipSource(Source):
 
     def _prepare_members(self, count: int, seconds: float) -> bool:
         """Drops the leaders whose pass has ended. Returns False if that ends the pass here too."""
+        if self._awaits_leader():
+            self._settle_leader(seconds)
         ended = []
         for key in self.leaders:
             if self._next_of(key, count, seconds, restarts=False) is None:
@@ -118,6 +133,31 @@ class ZipSource(Source):
                     return False
         self.lead_with([key for key in self.leaders if key not in ended])
         return True
+
+    def _awaits_leader(self) -> bool:
+        """Tells whether a batch of arrays is due that is short only if it ends the pass."""
+        sources = (member.source for member in self.members.values())
+        is_last = len(self.leaders) > 1 and self._lengths[self.leaders[0]] == self.index + 1
+        return is_last and any(one.short_rows and not one.spans_passes for one in sources)
+
+    def _settle_leader(self, seconds: float) -> None:
+        """Drops the leader whose length is known, if another shows that it does not lead."""
+        for key in self.leaders[1:]:
+            part = self._next_of(key, 1, seconds, restarts=False)
+            rows = part.block.spec.rows if part else 0
+            goes_on = rows >= self._first_rows.get(key, 1)  # A short batch is taken for its last.
+            if part is None if self._until == SHORTEST else goes_on:
+                self.lead_with(self.leaders[1:])
+                return
+
+    def _leading(self, parts: Mapping[str, BlockSlice]) -> Leaders:
+        """Members that may yet lead weigh by how full their batches are, to be comparable."""
+        members = []
+        for key in self.leaders:
+            spec = parts[key].block.spec
+            full = self._first_rows.setdefault(key, spec.rows or 1)
+            members.append((key, full if len(self._first_leaders) > 1 else 1, spec.leaders))
+        return Leaders(tuple(members), self._until == SHORTEST)
 
     def _next_of(self, key: str, count: int, seconds: float, restarts: bool) -> BlockSlice | None:
         """Returns a member's next batches. It can restart only when all its others were used."""
@@ -146,9 +186,9 @@ class ZipSource(Source):
         self.length = None if others else self.members[first].source.length
 
 
-def _feed(source: Source) -> ResumableFeed:
+def _feed(source: Source, place: str) -> ResumableFeed:
     # With shared global generators, a member's numbers would depend on how far others were read.
-    randomness = SourceRandomness(private=source.name) if source.runs_user_code else None
+    randomness = SourceRandomness(private=place) if source.runs_user_code else None
     buffer = BlockBuffer(source.name, [], None)
     return ResumableFeed(source, buffer, randomness, contextlib.nullcontext)
 
@@ -159,11 +199,12 @@ def _first_leaders(sources: Mapping[str, Source], until: str) -> list[str]:
         return [until]
     lengths = {key: source.length for key, source in sources.items() if not source.endless}
     known = [key for key, length in lengths.items() if length]
-    known.sort(key=lambda key: lengths[key] or math.inf, reverse=until == LONGEST)
+    sizes = {key: (lengths[key], sources[key].short_rows or math.inf) for key in known}
+    known.sort(key=sizes.__getitem__, reverse=until == LONGEST)
     return known[:1] + [key for key in lengths if key not in known] or list(sources)[:1]
 
 
 def _most_in_a_row(sources: Iterable[Source]) -> int:
-    """A block ends with a member's pass. It is rounded up, since each bound is compiled anew."""
-    lengths = [source.length for source in sources if source.length and not source.can_span_passes]
+    """A block ends with a stream's pass. It is rounded up, since each bound is compiled anew."""
+    lengths = [source.length for source in sources if source.length and source.runs_user_code]
     return min([MAX_BLOCK_STEPS, *(1 << length.bit_length() for length in lengths)])

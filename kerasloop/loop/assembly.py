@@ -16,14 +16,14 @@ from kerasloop.data.block import Block
 from kerasloop.data.buffer import Preprocessor
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Source
-from kerasloop.data.transforms import Narrowing
+from kerasloop.data.transforms import Narrowing, dense_targets
 from kerasloop.data.zip_blocks import preprocessor_for
 from kerasloop.diagnostics.stopwatch import READING, VALIDATION, Stopwatch
 from kerasloop.loop.display import Display
 from kerasloop.loop.feeds import make_feed
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.signals import Signals
-from kerasloop.loop.sources import wants_floatx
+from kerasloop.loop.sources import wants_dense_targets, wants_floatx
 from kerasloop.mixin_state import MixinState
 from kerasloop.utils.introspection import is_task
 
@@ -64,6 +64,8 @@ class Assembly:
         randomness = None
         if source.runs_user_code:
             randomness = SourceRandomness(private=source.name if is_private else None)
+        if wants_dense_targets(self.mixin.model, method):
+            transforms = [dense_targets, *transforms]
         if wants_floatx(self.mixin.model, method):
             transforms = [*transforms, Narrowing(source.name)]
         preprocessor = self._preprocessor and preprocessor_for(source, self._preprocessor)

@@ -5,6 +5,7 @@ import functools
 import keras
 
 from kerasloop.arguments import Arguments
+from kerasloop.checkpoint.descriptions import other_options
 from kerasloop.checkpoint.settings import ScriptSettings
 from kerasloop.data.transforms import ClassWeights
 from kerasloop.diagnostics.stopwatch import READING, SAVING
@@ -63,9 +64,14 @@ def _begun_loop(assembly: Assembly, arguments: Arguments) -> OuterLoop:
     training.check_spec = functools.partial(validation.check_sets, engine=arguments.engine)
     training.check_log_names = validation.check_names
 
-    saver = saved = None
+    for feed, _ in training.feed.with_members():
+        feed.source.first_epoch = arguments.initial_epoch
+
+    saver = saved = folder = None
     if options := arguments.checkpoint:
-        script = ScriptSettings(mixin.model, class_weight, source, set_sources, options.directory)
+        folder = options.directory.resolve()
+        others = other_options(arguments.steps_per_epoch, class_weight, callbacks.given)
+        script = ScriptSettings(mixin.model, others, source, set_sources, folder)
         cleanup.callback(script.close)
         sources = training, validation, callbacks, monitor.record
         saver = Saver(options, script, mixin, *sources, cluster, stopwatch)
@@ -75,13 +81,15 @@ def _begun_loop(assembly: Assembly, arguments: Arguments) -> OuterLoop:
 
     parts = training, validation, callbacks, display, assembly.signals, cluster, saver
     loop = OuterLoop(mixin, arguments, *parts, time_limit, monitor, stopwatch, cleanup)
-    cleanup.callback(keep_leftovers, mixin, training.feed)
+    cleanup.callback(keep_leftovers, training.feed, folder)
     mark_built_if_without_call(mixin.model)
     if saver and saved:
         with stopwatch.timing(SAVING):
             resume(loop, saver, saved)
     else:
-        take_leftovers(mixin, training.feed, None)
+        take_leftovers(training.feed, None, folder)
         training.build()
+        if saver:
+            saver.script.settings()  # Before a callback can change a layer.
         loop.begin_training(resuming=False)
     return loop

@@ -15,11 +15,11 @@ from kerasloop.checkpoint.schema import InnerLoopState
 from kerasloop.data.arrays import LIST_OF_BATCHES
 from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.data.parts import part_specs
+from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.resumable import ResumableFeed
-from kerasloop.diagnostics.stopwatch import COMPILING, Stopwatch
+from kerasloop.diagnostics.stopwatch import COMPILING, READING, Stopwatch
 from kerasloop.loop.block_length import steps_per_loop
-from kerasloop.loop.lockstep import Lockstep
-from kerasloop.utils.wrapping import patched
+from kerasloop.utils.checks import warn
 
 T = TypeVar("T")
 
@@ -48,10 +48,12 @@ class InnerLoop:
         self.observe: Callable[[BlockSlice, BlockLogs], None] | None = None  # Before the hooks.
         # If `run_block` raises, the steps that it made before. None if it stopped inside one.
         self.steps_before_error: int | None = 0
+        self._is_announced = False  # The next step's first hook has been called.
         self._max_block_steps = max_block_steps
         self._stopwatch = stopwatch
         self._reading = reading
-        self._lockstep = Lockstep(feed, always=max_block_steps == 1)
+        self._hook_randomness: SourceRandomness | None = None
+        self._constants: dict[Any, Any] | None = None  # What all the batches have had in common.
         self._thread = ThreadPoolExecutor(1, "kerasloop")
         self._has_run = False
         self._last_read_seconds = math.inf  # Beside the device.
@@ -71,12 +73,19 @@ class InnerLoop:
             self.runner.build(block)
 
     def run_block(
-        self, step: int, hooks: BatchHooks, until_save: float = math.inf, seconds: float = math.inf
+        self,
+        step: int,
+        hooks: BatchHooks,
+        until_save: float = math.inf,
+        seconds: float = math.inf,
+        save: Callable[[], None] | None = None,
     ) -> int:
-        """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
+        """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end.
+
+        A step that fails leaves no whole state. So `save` is called before a batch of a new form.
+        """
         self.steps_before_error = 0
-        feed = self.feed
-        in_lockstep = self._lockstep.applies(hooks.needs_each_step or self.runner.runs_python)
+        feed, in_lockstep = self.feed, self._is_in_lockstep(hooks)
         max_steps = steps_per_loop(
             max_block_steps=self._max_block_steps,
             one_at_a_time=in_lockstep,
@@ -86,78 +95,106 @@ class InnerLoop:
             seconds_left=seconds,
             step_seconds=self.runner.step_seconds,
         )
-        # A source may depend on this hook, but no hook should announce a batch that never comes.
-        hook_first = in_lockstep and feed.expects_more
-        if hook_first:
+        if feed.hooks_go_first(in_lockstep):
             self._announce(step, hooks)
         reading = 0 if in_lockstep or not self._has_run else self._read_seconds(max_steps)
         self._stopwatch.lap()
-        # Once a hook has acted for this step, there is no whole state to save until after it.
-        with contextlib.ExitStack() as stack:
-            for one, _ in () if hooks.in_sync else feed.with_members():
-                stack.enter_context(patched(one, interruptible=contextlib.nullcontext))
-            batches = feed.next(max_steps, reading)
+        batches = feed.next(max_steps, reading)
         self._stopwatch.lap(self._reading)
         if batches is None:
+            self._is_announced = False
             return 0
         if feed.buffer.preprocessor and feed.buffer.preprocessor.is_random:
             self.steps_before_error = None  # Its seeds have moved on.
-        if not hook_first:
-            self._announce(step, hooks)
-        self.steps_before_error = None
-        steps = range(step, step + batches.stop - batches.start)
-        with self._explaining(lambda: steps):
-            job = self.runner.prepare(batches, hooks.halts_on_nan)
-            self._check_names(job.log_names)
-        if self.check_spec and not feed.source.is_distributed:  # The workers' specs may differ.
-            check, self.check_spec = self.check_spec, None
-            self._stopwatch.lap(COMPILING)
-            check(part_specs(batches.block.spec)[0])
-        with self._explaining(lambda: steps[job.failed_step() :][:1] if job.failed_step else steps):
-            read = None if in_lockstep else feed.read_ahead(job.steps, max_steps)
-            made = self._run(job, read, self._read_seconds(max_steps))
-        if job.compiles:
-            self._stopwatch.lap(COMPILING)
-        self._has_run = True
-        feed.use(made.steps)
-        self.logs = made.logs(made.steps - 1)
-        self._check_names(list(self.logs))
-        if self.observe:
-            self.observe(batches, made)
+        elif save and self._is_new_form(batches.block.spec):
+            save()
+        self._announce(step, hooks)
+        # That read may have shown that the source uses the model.
+        may_read_ahead = not (in_lockstep or (feed.uses_model and len(feed.buffer) == 1))
+        if not (may_read_ahead or self.runner.runs_python):
+            batches = batches.alone()
+        made = self._make_steps(step, batches, hooks.halts_on_nan, max_steps * may_read_ahead)
+        if may_read_ahead and feed.uses_model and self._reading == READING:
+            warn(
+                f"One batch of {feed.source.name} was read ahead of its step, and then turned out "
+                "to use a Keras layer or variable. If that was the model's, the batch saw older "
+                "weights. The later ones do not. To be exact, pass `max_block_steps=1`."
+            )
         self.steps_before_error = made.steps
-        with self._lockstep.watching(hooks.needs_each_step):
+        with self._around_hooks(hooks, in_lockstep):
             hooks.after(step, made.steps, made.logs)
-        self._lockstep.end_block()
         return made.steps
 
     def state(self) -> InnerLoopState:
-        return {"data": self.feed.state(), "runner": self.runner.state(), "logs": self.logs}
+        return {
+            "data": self.feed.state(),
+            "runner": self.runner.state(),
+            "logs": self.logs,
+            "is_announced": self._is_announced,
+        }
 
     def restore(self, state: InnerLoopState) -> None:
         """Restores all but the position in the data."""
-        self.logs = state["logs"]
+        self.logs, self._is_announced = state["logs"], state["is_announced"]
         self.runner.restore(state["runner"])
 
     def close(self) -> None:
         self._thread.shutdown()
         self.feed.source.close()
 
+    def _is_in_lockstep(self, hooks: BatchHooks) -> bool:
+        """Tells whether the source may depend on the run, and so is read just before each step."""
+        runs_python = hooks.is_immediate or self.runner.runs_python
+        depends = self.feed.source.runs_user_code and (runs_python or self.feed.uses_model)
+        return depends or self._max_block_steps == 1
+
+    def _is_new_form(self, spec: BatchSpec) -> bool:
+        """Tells whether a dtype, a rank or a length other than the rows varies for a first time."""
+        form: dict[Any, Any] = {}
+        for leaf, (shape, dtype) in enumerate(zip(spec.shapes, spec.dtypes, strict=True)):
+            form[leaf] = len(shape), dtype
+            form |= {(leaf, axis): length for axis, length in enumerate(shape[1:])}
+        before = form if self._constants is None else self._constants
+        self._constants = {key: value for key, value in before.items() if form.get(key) == value}
+        return len(self._constants) < len(before)
+
+    def _make_steps(self, step: int, batches: BlockSlice, halts: bool, ahead: int) -> BlockLogs:
+        """Runs the batches or the first of them, and meanwhile reads those of `ahead` steps."""
+        feed, steps = self.feed, range(step, step + batches.stop - batches.start)
+        with self._spending(lambda: steps[:1], step):
+            job = self.runner.prepare(batches, halts)
+        self._check_names(job.log_names)
+        if self.check_spec and not feed.source.is_distributed:  # The workers' specs may differ.
+            check, self.check_spec = self.check_spec, None
+            self._stopwatch.lap(COMPILING)
+            check(part_specs(batches.block.spec)[0])
+        self.steps_before_error, steps = None, steps[: job.steps]
+        with self._spending(lambda: steps[job.failed_step() :][:1] or steps, step):
+            read = feed.read_ahead(job.steps, ahead) if ahead and not feed.uses_model else None
+            made = self._run(job, read, self._read_seconds(ahead))
+        if job.compiles:
+            self._stopwatch.lap(COMPILING)
+        self._has_run, self._is_announced = True, False
+        feed.use(made.steps)
+        self.logs = made.logs(made.steps - 1)
+        self._check_names(list(self.logs))
+        if self.observe:
+            self.observe(batches, made)
+        return made
+
     def _run(self, job: Job, read: Callable[[float], None] | None, seconds: float) -> BlockLogs:
         """Reads while the device or another thread makes the steps. The source stays on this."""
         expected = job.steps * self.runner.step_seconds
         read = read if expected > _WORTH_OVERLAP_SECONDS else None
-        watching = self._lockstep.watching(self.runner.runs_python)
         try:
             if job.launch:
-                with watching:
-                    job.launch()
+                job.launch()
                 if read:
                     self._read_beside_device(job, functools.partial(read, seconds), expected)
                 self._stage()
                 return job.run()
             if read is None:
-                with watching:
-                    return job.run()
+                return job.run()
             running = self._read_beside(job.run, functools.partial(read, seconds))
             self._stage()
             return running.result()
@@ -199,6 +236,16 @@ class InnerLoop:
                 self.runner.stage(block)
 
     @contextlib.contextmanager
+    def _spending(self, suspects: Callable[[], range], first: int) -> Iterator[None]:
+        """Keeps the batch at which a step fails, and those before it, from the next call."""
+        try:
+            with self._explaining(suspects):
+                yield
+        except Exception:
+            self.feed.spent = suspects()[-1] + 1 - first
+            raise
+
+    @contextlib.contextmanager
     def _explaining(self, suspects: Callable[[], range]) -> Iterator[None]:
         try:
             yield
@@ -211,8 +258,16 @@ class InnerLoop:
             raise
 
     def _announce(self, step: int, hooks: BatchHooks) -> None:
-        with self._lockstep.watching(hooks.needs_each_step):
+        if not self._is_announced:
             hooks.before(step)
+            self._is_announced = True
+
+    def _around_hooks(self, hooks: BatchHooks, in_lockstep: bool) -> Any:
+        """Hooks that run late get generators of their own, or they would race the source's."""
+        if in_lockstep or not (hooks.needs_each_step and self.feed.source.runs_user_code):
+            return contextlib.nullcontext()
+        self._hook_randomness = self._hook_randomness or SourceRandomness(private="batch hooks")
+        return self._hook_randomness.active()
 
     def _read_seconds(self, steps: int) -> float:
         """Reading should take about as long as the steps that it runs beside."""

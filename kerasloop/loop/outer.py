@@ -16,7 +16,7 @@ from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.batch_hooks import BatchHooks
 from kerasloop.callbacks.manager import CallbackManager
 from kerasloop.data.source import SourceInterrupted
-from kerasloop.diagnostics.stopwatch import CALLBACKS, READING, Stopwatch
+from kerasloop.diagnostics.stopwatch import CALLBACKS, READING, SAVING, Stopwatch
 from kerasloop.loop.display import Display
 from kerasloop.loop.inner import InnerLoop
 from kerasloop.loop.monitor import Monitor
@@ -67,6 +67,9 @@ class OuterLoop:
         restored_epoch = _keras.take_restored_epoch(self.model)
         if restored_epoch and not resuming:
             self.progress.epoch = restored_epoch
+        if self.saver:
+            with self.stopwatch.timing(SAVING):
+                self.saver.begin(self.cleanup)
 
     def begin_epoch(self) -> None:
         self.model.reset_metrics()
@@ -94,9 +97,9 @@ class OuterLoop:
         progress, epochs = self.progress, self.arguments.epochs
         if epochs is not None and progress.epoch >= epochs:
             return True
-        return not progress.epoch_step and (progress.stopped or self._budget_left() <= 0)
+        return not progress.epoch_step and (progress.stopped or self.budget_left() <= 0)
 
-    def _budget_left(self) -> float:
+    def budget_left(self) -> float:
         return (self.arguments.max_steps or math.inf) - self.progress.step
 
     def _run_epoch(self) -> None:
@@ -119,7 +122,7 @@ class OuterLoop:
         # An epoch whose pass started afresh keeps its length. Else short calls would never end it.
         is_cut = feed.is_afresh and progress.epoch_step > 0 and not wraps and feed.source.restarts
         length = (feed.source.length if is_cut else None) or self.arguments.steps_per_epoch
-        left = min((length or math.inf) - progress.epoch_step, self._budget_left())
+        left = min((length or math.inf) - progress.epoch_step, self.budget_left())
         feed.begin_epoch(left, wraps, begun=progress.epoch_step > 0)
         self.display.begin(self._label(), self._epoch_length(left, wraps), progress.epoch_step)
         while not progress.stopped:
@@ -129,21 +132,35 @@ class OuterLoop:
             self.display.update(steps, training.logs)
             self._between_blocks(self._must_stop(hooks))
             if self._out_of_time:
-                if self.saver and not all(self.cluster.all_gather(feed.epoch_is_over)):
-                    return False
                 break
+        is_spent = self.budget_left() <= 0
+        if self.saver and (self._out_of_time or is_spent) and not self._is_over(length, wraps):
+            if not is_spent:
+                return False
+            # The run pauses here. What closes the epoch is for this call's caller alone.
+            self.saver.save_new_steps(progress)
+            self.saver = None
         hooks.finish(progress.epoch_step, training.logs)
         with self._saving_on_error(), self.stopwatch.timing(READING):
             feed.end_epoch(ends_pass=is_cut)
         return True
+
+    def _is_over(self, length: int | None, wraps: bool) -> bool:
+        """Tells whether the epoch would end here whatever the budgets."""
+        if self.progress.stopped or self.progress.epoch_step == length:
+            return True
+        return not wraps and all(self.cluster.all_gather(self.training.feed.pass_is_over))
 
     def _run_block(self, hooks: BatchHooks) -> int:
         """Runs one block, and counts its steps."""
         progress = self.progress
         until_save = self.saver.steps_until_due(progress.step) if self.saver else math.inf
         seconds = self.time_limit.seconds_left()
+        save = None
+        if self.saver and self.cluster.size == 1:
+            save = functools.partial(self.saver.save_new_steps, progress)
         try:
-            steps = self.training.run_block(progress.epoch_step, hooks, until_save, seconds)
+            steps = self.training.run_block(progress.epoch_step, hooks, until_save, seconds, save)
         except (Exception, SourceInterrupted) as error:
             made = self.training.steps_before_error
             if self.saver and made is not None and hooks.in_sync:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pathlib
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,8 @@ import keras
 
 from kerasloop.backend import backend
 from kerasloop.checkpoint import signature
-from kerasloop.checkpoint.schema import FeedState, InnerLoopState, WorkerState
+from kerasloop.checkpoint.schema import FeedState, InnerLoopState, SetName, Settings, WorkerState
+from kerasloop.checkpoint.settings import ScriptSettings
 from kerasloop.checkpoint.store import Saved
 from kerasloop.data import randomness
 from kerasloop.data.resumable import ResumableFeed
@@ -21,6 +23,7 @@ from kerasloop.loop.leftovers import take_leftovers
 from kerasloop.loop.outer import OuterLoop
 from kerasloop.loop.progress import Progress
 from kerasloop.loop.saver import Saver
+from kerasloop.updates.variables import preserved
 from kerasloop.utils.checks import warn
 
 _QUICK_SECONDS = 10
@@ -39,14 +42,15 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     check({"workers": cluster.size}, {"workers": len(state["workers"])})
     worker = state["workers"][cluster.rank]
     positions = _positions(loop, worker, chiefs=state["workers"][0])
-    loop.progress = Progress(**state["progress"])
+    progress = loop.progress = Progress(**state["progress"])
+    _keep_alias(loop, list(worker["validation"]), saver.store.directory)
     replayer = Replayer(loop, saver.options.replay, positions)
 
     # 2. Draw the batch that the saved run began with, to show the step its shapes.
-    take_leftovers(loop.mixin, feed, positions["training"]["data"])
+    take_leftovers(feed, positions["training"]["data"], script.directory)
     replayer.rewind()
     block = training.first_block()
-    check(_comparable(feed, feed.signature()), _comparable(feed, state["data"]))
+    check(_comparable(feed, feed.signature(), state["data"], script), state["data"])
 
     # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
     with loop.stopwatch.timing(COMPILING):
@@ -61,33 +65,40 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     generators_after_first_batch = randomness.capture()
 
     # 4. Notice edits to the script, before a callback can change a rate.
-    script.settings()
-    if state["settings"] and cluster.is_chief:
-        script.warn_of_edits(state["settings"])
+    is_used_up = positions["training"]["data"]["exhausted"] and not progress.epoch_step
+    trains_nothing = replayer.is_finished or is_used_up
+    _compare_scripts(loop, saver, state["settings"], positions, trains_nothing)
 
     # 5. Let the callbacks begin. Until here, no weight has changed and no file is touched.
     loop.begin_training(resuming=True)
-    if loop.progress.epoch_step and not loop.is_finished():
+    if progress.epoch_step and not loop.is_finished():
         loop.begin_epoch()
-    verb = "is finished, after" if loop.is_finished() else "goes on from"
-    loop.display.say(f"The checkpointed run {verb} step {loop.progress.step}.")
+        if worker["training"]["is_announced"]:
+            loop.callbacks.batch_hooks("train").before(progress.epoch_step)
+    verb = "is finished, after" if trains_nothing else "goes on from"
+    loop.display.say(f"The checkpointed run {verb} step {progress.step}.")
+    if trains_nothing:
+        loop.saver = None
 
     # 6. Put the saved state over whatever they did, and edited rates over that.
     saver.weights.restore(saved.weights, state["extra_weights"])
     # Any trace may hold values that were derived from the old weights.
     model.train_function = model.test_function = model.predict_function = None
     loop.callbacks.restore(worker, state["history"])
+    saver.restore_numbers(worker["layer_attributes"])
     saver.restore_record(state["record"])
     saver.variables.assign(worker["variables"])
     backend().restore_extra_state(model, worker["backend_state"])
     if state["settings"]:
         script.take_edited_rates(state["settings"], loop.display.say)
-    model.stop_training = loop.progress.stopped
+    model.stop_training = progress.stopped
 
-    # 7. Bring each source back to its place. That may read it again.
-    replayer.restore_validation()
-    randomness.restore(generators_after_first_batch)
-    is_in_place = replayer.restore_training()
+    # 7. Bring each source back to its place. That may read it again, and it may call the model.
+    uses_model = any(inner.feed.uses_model for inner in [training, *loop.validation.loops.values()])
+    with preserved([*model.non_trainable_weights, *saver.variables.all()] if uses_model else []):
+        replayer.restore_validation()
+        randomness.restore(generators_after_first_batch)
+        is_in_place = replayer.restore_training()
     replayer.finish()
 
     # 8. Restore the global generators, but for any that the source had moved by reading ahead.
@@ -95,15 +106,76 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     randomness.restore({k: one for k, one in worker["generators"].items() if k not in moved})
 
 
-def _comparable(feed: ResumableFeed, found: Mapping[str, Any]) -> dict[str, Any]:
-    """A source that is shuffled afresh may begin with its short batch, and seem to be another."""
-    found = dict(found)
-    if feed.is_afresh and feed.source.order_seed is not None:
-        found["batch_size"] = None
-    if members := feed.source.members:
-        each = found.get("members", {}).items()
-        found["members"] = {k: _comparable(members[k], v) if k in members else v for k, v in each}
-    return found
+def _keep_alias(loop: OuterLoop, saved: list[SetName], directory: pathlib.Path) -> None:
+    """A monitor has learned from the plain `val_` keys, so they must stay those of one set."""
+    names = loop.validation.names
+    if saved and saved[0] in names:
+        loop.validation.alias_to(saved[0])
+    elif saved and names:
+        named = tuple(f"val_{name}_" for name in names if name)
+        for monitor in loop.callbacks.monitors():
+            if monitor.startswith("val_") and not monitor.startswith(named):
+                was = "that had no name" if saved[0] is None else repr(saved[0])
+                raise ValueError(
+                    f"A callback monitors {monitor!r}. In the checkpoint in '{directory}' that is "
+                    f"of the validation set {was}, which this call lacks. Keep that set, or "
+                    "monitor another by its name."
+                )
+
+
+def _compare_scripts(
+    loop: OuterLoop, saver: Saver, saved: Settings | None, positions: WorkerState, is_finished: bool
+) -> None:
+    """Refuses the script of another run, and warns of edits and of a call that trains nothing."""
+    script, sets = saver.script, loop.validation.loops
+    pairs = [(loop.training, positions["training"])]
+    pairs += [(sets[name], state) for name, state in positions["validation"].items()]
+    streams = []  # Those that begin with another batch than they did.
+    for inner, inner_state in pairs:
+        feeds = [(f, s) for f, s in inner.feed.with_members(inner_state["data"]) if s]
+        # Data that this process has moved on no longer begins where it did.
+        fresh = [(feed, state) for feed, state in feeds if not script.has_read(feed.source)]
+        is_known = any(state["first_fingerprints"] for _, state in fresh)
+        if is_finished and saver.options.replay != "none" and loop.cluster.all_max(is_known)[0]:
+            inner.first_block()
+            streams += [feed.source.name for feed, state in fresh if not feed.begins_like(state)]
+        for feed, state in feeds:
+            if feed.first_fingerprints is None or script.has_read(feed.source):
+                feed.first_fingerprints = state["first_fingerprints"]
+
+    def compare() -> None:
+        if saved and is_finished:
+            script.refuse_edits(saved, streams)
+        elif saved:
+            script.warn_of_edits(saved)
+        if is_finished:
+            progress = loop.progress
+            warn(
+                f"This call trains nothing: the run in '{script.directory}' is finished, with "
+                f"{progress.step} steps and {progress.epoch} whole epochs, and is restored. To "
+                "train it further, raise `epochs` or `max_steps`. For a new run, choose another "
+                "folder."
+            )
+
+    script.settings()
+    loop.cluster.broadcast(compare)
+
+
+def _comparable(
+    feed: ResumableFeed, now: Mapping[str, Any], saved: Mapping[str, Any], script: ScriptSettings
+) -> dict[str, Any]:
+    """Leaves out the batch size of a stream whose first batch may not show it."""
+    now, source = dict(now), feed.source
+    may_differ = script.has_read(source) or (feed.is_afresh and source.order_seed is not None)
+    if source.runs_user_code and (may_differ or saved.get("batch_size") is None):
+        now["batch_size"] = saved.get("batch_size")
+    if members := source.members:
+        theirs = saved.get("members", {})
+        now["members"] = {
+            key: _comparable(members[key], one, theirs.get(key, {}), script)
+            for key, one in now["members"].items()
+        }
+    return now
 
 
 def _positions(loop: OuterLoop, own: WorkerState, chiefs: WorkerState) -> WorkerState:
@@ -126,14 +198,17 @@ class Replayer:
 
     def __init__(self, loop: OuterLoop, mode: str, saved: WorkerState) -> None:
         self._loop = loop
+        self._mode = mode
         self._saved = saved
         self._sets = {
             name: (inner, saved["validation"][name])
             for name, inner in loop.validation.loops.items()
             if name in saved["validation"]
         }
-        self._is_finished = loop.is_finished()
-        self._starts_afresh = mode == "none" and not self._is_finished
+        self.is_finished = loop.is_finished() or loop.budget_left() <= 0
+        self._validates = not loop.is_finished()  # A budget's last epoch is closed again.
+        self._starts_afresh = mode == "none" and not self.is_finished
+        self._skips_replay = False
         everything = [(loop.training, saved["training"]), *self._sets.values()]
         feeds = (pair for one, s in everything for pair in one.feed.with_members(s["data"]))
         seconds = [state["read_seconds"] for feed, state in feeds if state and feed.source.replays]
@@ -143,18 +218,20 @@ class Replayer:
         self._afresh: list[str] = []
 
     def rewind(self) -> None:
-        """Call before the first batch of the training data is read."""
-        self._rewind(self._loop.training.feed, self._saved["training"]["data"])
+        """Call before any batch is read."""
+        for inner, state in [(self._loop.training, self._saved["training"]), *self._sets.values()]:
+            self._rewind(inner.feed, state["data"])
 
     def restore_validation(self) -> None:
+        self._skips_replay = not self._validates or (self.is_finished and self._mode == "none")
         for name, (inner, state) in self._sets.items():
-            self._rewind(inner.feed, state["data"])
             inner.restore(state)
             self._restore(inner.feed, state["data"], self._loop.validation.pass_limit(name))
 
     def restore_training(self) -> bool:
         """Returns whether the data is back at its place."""
         inner, state = self._loop.training, self._saved["training"]
+        self._skips_replay = self.is_finished
         inner.restore(state)
         for feed, saved in inner.feed.with_members(state["data"]):
             if saved:
@@ -187,10 +264,11 @@ class Replayer:
         if feed.is_afresh:
             self._afresh += [feed.source.name] * (not feed.source.members)
             return False
-        if self._is_finished and feed.must_replay(state):
+        if self._skips_replay and feed.must_replay(state):
+            feed.skipped_replay = state["index"]
             return False
         is_exact = feed.seek(state, self._replay(feed.source.name, state, pass_limit))
-        if is_exact and not self._is_finished and self._loop.cluster.is_chief:
+        if is_exact and not self.is_finished and self._loop.cluster.is_chief:
             self._warn_if_shared(feed.source)
         return True
 

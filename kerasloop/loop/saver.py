@@ -5,10 +5,11 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import keras
 
+from kerasloop import _keras
 from kerasloop.backend import backend
 from kerasloop.backend.cluster import Cluster
 from kerasloop.callbacks.manager import CallbackManager
@@ -20,6 +21,7 @@ from kerasloop.checkpoint.step_variables import StepVariables
 from kerasloop.checkpoint.store import Saved, Store
 from kerasloop.checkpoint.weights import Weights
 from kerasloop.data import randomness
+from kerasloop.data.resumable import ResumableFeed
 from kerasloop.diagnostics.step_record import StepRecord
 from kerasloop.diagnostics.stopwatch import SAVING, Stopwatch
 from kerasloop.loop.inner import InnerLoop
@@ -28,7 +30,7 @@ from kerasloop.loop.validation import Validation
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.optimizers import weights_and_optimizer_state
 from kerasloop.updates.variables import preserved, weights_by_layer
-from kerasloop.utils import codec
+from kerasloop.utils import attributes, codec
 from kerasloop.utils.checks import warn
 
 
@@ -65,6 +67,7 @@ class Saver:
         self._saved_step = 0
         self._is_first_save = True
         self._has_diverged = False
+        self._numbers: dict[keras.Layer, attributes.Changes] = {}
 
     def open(self, cleanup: contextlib.ExitStack) -> Saved | None:
         """Takes the folder until the call ends. Returns the newest checkpoint in it."""
@@ -87,6 +90,26 @@ class Saver:
                 "They must all see the same folder."
             )
         return saved
+
+    def begin(self, cleanup: contextlib.ExitStack) -> None:
+        """Call after `on_train_begin`. Notes the plain attributes, and refuses a bad state."""
+        folder = self.script.directory
+        self.script.note_sources()
+        self._callbacks.watch_attributes(folder, cleanup)
+        for layer in _keras.all_layers(self._model):
+            self._numbers[layer] = attributes.Changes(layer, attributes.plain_numbers, folder)
+            cleanup.callback(self._numbers[layer].close)
+        for name, read in self._users_states().items():
+            try:
+                state = read()
+            except Exception:  # A `state_dict` may need what a later hook sets.
+                continue
+            codec.check_types(state, f"{name}.state_dict()")
+
+    def restore_numbers(self, state: dict[int, schema.Attributes]) -> None:
+        for index, layer in enumerate(_keras.all_layers(self._model)):
+            if layer in self._numbers:
+                self._numbers[layer].restore(state.get(index, {}))
 
     def restore_record(self, state: schema.RecordState | None) -> None:
         if state:
@@ -120,14 +143,34 @@ class Saver:
         with self._stopwatch.timing(SAVING):
             self._save(progress)
 
+    def save_new_steps(self, progress: Progress) -> None:
+        if progress.step > self._saved_step:
+            self.save(progress)
+
     def save_before_raising(self, progress: Progress, error: BaseException) -> None:
-        """Saves any steps since the last save. Whatever happens, `error` is the one to raise."""
+        """Saves any steps since the last save. A failure to do so goes along with `error`."""
         # The other workers may know nothing of the error, and a save needs them all.
-        if progress.step > self._saved_step and self._cluster.size == 1:
+        if self._cluster.size == 1:
             try:
-                self.save(progress)
+                self.save_new_steps(progress)
             except Exception as failure:
+                if not isinstance(error, Exception):  # A signal, which shows no note.
+                    raise failure from None
                 error.add_note(f"Step {progress.step} could not be saved either: {failure!r}")
+
+    def _users_states(self) -> dict[str, Callable[[], Any]]:
+        """Returns by name what calls each `state_dict` of the user's."""
+        found = self._callbacks.state_readers()
+
+        def add(name: str, feed: ResumableFeed) -> None:
+            found[name] = feed.source.users_state
+            for key, member in feed.source.members.items():
+                add(f"{name}.members[{key!r}]", member)
+
+        add("x", self._training.feed)
+        for name, inner in self._validation.loops.items():
+            add(f"validation_data[{name!r}]".removesuffix("[None]"), inner.feed)
+        return found
 
     def _save(self, progress: Progress) -> None:
         if self._is_first_save:
@@ -163,12 +206,16 @@ class Saver:
         self._last_save, self._saved_step = time.monotonic(), progress.step
 
     def _snapshot(self, restore_weights: Callable[[], None] | None) -> _Snapshot:
+        layers = enumerate(_keras.all_layers(self._model))
+        numbers = {i: self._numbers[layer].state() for i, layer in layers if layer in self._numbers}
         worker: schema.WorkerState = {
             "variables": self.variables.read(),
             "training": self._training.state(),
             "validation": self._validation.state(),
             "stock_callbacks": self._callbacks.builtin_state(),
             "own_callbacks": self._callbacks.custom_state(),
+            "callback_attributes": self._callbacks.attribute_state(),
+            "layer_attributes": {index: changed for index, changed in numbers.items() if changed},
             "generators": randomness.capture(),
             "backend_state": backend().extra_state(self._model),
         }

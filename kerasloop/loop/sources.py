@@ -13,14 +13,19 @@ from kerasloop.backend import backend
 from kerasloop.data.arrays import LIST_OF_BATCHES, ArraySource, Table
 from kerasloop.data.cached import CachedSource
 from kerasloop.data.leaves import is_stream
-from kerasloop.data.loaders import GrainSource, HuggingFaceSource, StatefulLoaderSource
+from kerasloop.data.loaders import (
+    GrainSource,
+    HuggingFaceSource,
+    StatefulLoaderSource,
+    is_hugging_face_stream,
+)
 from kerasloop.data.pydataset import PyDatasetSource
 from kerasloop.data.source import Source
 from kerasloop.data.streams import BatchRules, StreamSource
 from kerasloop.data.zip import Zip
 from kerasloop.data.zip_source import ZipSource
 from kerasloop.utils.checks import error_message
-from kerasloop.utils.introspection import is_overridden, is_task, overrides_any
+from kerasloop.utils.introspection import is_overridden, is_task
 
 _TRAINING = "the training data"
 _Parts = tuple[Any, Any, Any]  # Inputs, targets and sample weights.
@@ -90,8 +95,12 @@ class _Opener:
     steps: int | None
     shuffle: bool | str
     is_validation: bool = False
-    is_member: bool = False  # Of a `Zip`.
+    place: str = ""  # Only of a member: its index in each `Zip` around it.
     readers: dict[int, str] = dataclasses.field(default_factory=dict)  # By the id of their data.
+
+    @property
+    def is_member(self) -> bool:
+        return bool(self.place)
 
     def open_packed(self, name: str, data: Any) -> Source:
         """Opens data that is written as `validation_data` is."""
@@ -131,8 +140,9 @@ class _Opener:
 
     def _stream(self, name: str, data: Any) -> Source:
         rules = BatchRules(
+            model=self.model,
             rows_match=not _has_custom_loss(self.model, self.method),
-            packs_arrays=not any(_update_losses(self.model, self.method)),
+            packs_arrays=not self.is_member,
             flat_series=is_task(self.model),
         )
         if _is_distributed(data):
@@ -164,15 +174,17 @@ class _Opener:
                 f"The compiled loss cannot take the batches of {name}, a `Zip`: each is a dict of "
                 "its members' batches. Give a loss that takes them as `kerasloop.Update(loss=...)`."
             )
-        sources = {}
-        for key, member in data.members.items():
+        sources, place = {}, self.place or name
+        for index, (key, member) in enumerate(data.members.items()):
             size, argument = data.batch_sizes[key] or self.batch_size, f"members[{key!r}]"
-            opener = dataclasses.replace(self, argument=argument, batch_size=size, is_member=True)
+            opener = dataclasses.replace(
+                self, argument=argument, batch_size=size, place=f"{place}/{index}"
+            )
             sources[key] = opener.open_packed(f"the member {key!r} of {name}", member)
         if not self.is_validation and any(source.runs_user_code for source in sources.values()):
             # The members' generators follow from NumPy's, and a later call needs other numbers.
             np.random.random()
-        return ZipSource(name, sources, data.until, rewinds=self.method == "test_step")
+        return ZipSource(name, sources, data.until, self.method == "test_step", place)
 
 
 def _is_distributed(data: Any) -> bool:
@@ -190,7 +202,7 @@ def _source_for(name: str, data: Any, rules: BatchRules, shuffle: bool) -> Sourc
         source = PyDatasetSource(name, data, rules, shuffle)
     elif "grain" in packages:
         source = GrainSource(name, data, rules)
-    elif "datasets" in packages and hasattr(data, "set_epoch") and hasattr(data, "epoch"):
+    elif is_hugging_face_stream(data):
         source = HuggingFaceSource(name, data, rules)
     elif "torchdata" in packages and hasattr(data, "next_iter_state"):
         source = StatefulLoaderSource(name, data, rules)
@@ -202,15 +214,17 @@ def _source_for(name: str, data: Any, rules: BatchRules, shuffle: bool) -> Sourc
 
 
 def wants_floatx(model: keras.Model, method: str) -> bool:
-    """Tells whether the backend narrows batches, or the user's code meets them uncast."""
+    """Tells whether the backend narrows batches. An update's loss gets the same on all."""
     if any(layer.dtype == "float64" for layer in _keras.all_layers(model)):
         return False
-    if not backend().KEEPS_FLOAT64:
-        return True
-    metrics = (type(metric).__mro__ for metric in _keras.metrics_as_given(model))
-    has_custom_metric = any(overrides_any(classes, "update_state") for classes in metrics)
-    has_custom_metric |= is_overridden(model, "compute_metrics")
-    return has_custom_metric or _has_custom_loss(model, method)
+    return not backend().KEEPS_FLOAT64 or any(_update_losses(model, method))
+
+
+def wants_dense_targets(model: keras.Model, method: str) -> bool:
+    """Tells whether only the losses of Keras see the targets. The user's may take sparse ones."""
+    losses = keras.tree.flatten(_keras.loss_as_given(model)[0])
+    modules = (getattr(loss, "__module__", "keras.") for loss in losses)
+    return not _has_custom_loss(model, method) and all(m.startswith("keras.") for m in modules)
 
 
 def _has_custom_loss(model: keras.Model, method: str) -> bool:

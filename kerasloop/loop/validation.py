@@ -39,6 +39,10 @@ class Validation:
         logs = {key: results[name][metric] for key, (name, metric) in keys.items()}
         return logs, [name for name in self.names if name not in results]
 
+    def alias_to(self, name: SetName) -> None:
+        """Makes the plain `val_` keys those of that set, whatever its place among the others."""
+        self.names.sort(key=lambda other: other != name)
+
     def check_names(self, metrics: list[str]) -> None:
         """Refuses names that would collide if every set logs what training does."""
         self._keys(dict.fromkeys(self.names, metrics))
@@ -56,11 +60,11 @@ class Validation:
         return {k: v for k, v in logs.items() if k not in aliases or k.startswith(prefix)}
 
     def state(self) -> dict[SetName, InnerLoopState]:
-        return {name: inner.state() for name, inner in self.loops.items()}
+        return {name: self.loops[name].state() for name in self.names}
 
     def pass_limit(self, name: SetName) -> float:
         """Returns the most batches that are taken from one pass of a set."""
-        one = self._sets[self.names.index(name)]
+        one = next(one for one in self._sets if one.name == name)
         return one.steps if one.steps and self.loops[name].feed.source.restarts else math.inf
 
     def _evaluate(self, one: ValidationSet, must_stop: Callable[[], bool]) -> Logs | None:

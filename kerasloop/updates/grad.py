@@ -26,7 +26,8 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
         function: A function, layer or model. Its first argument is a float tensor, or a list,
-            tuple or dict of them. All that it returns is summed.
+            tuple or dict of them. All that it returns is summed. A variable in the place of a
+            tensor counts wherever the function reads it, also through its layer.
 
     Returns:
         A function of the same arguments, whose result is nested and shaped like the first. An
@@ -47,7 +48,8 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _float_tensor(value: Any) -> Any:
-    tensor = value if ops.is_tensor(value) else ops.convert_to_tensor(value)
+    is_ready = ops.is_tensor(value) or isinstance(value, keras.Variable)
+    tensor = value if is_ready else ops.convert_to_tensor(value)
     if not keras.backend.is_float_dtype(tensor.dtype):
         raise TypeError(
             "`kerasloop.grad` differentiates by the first argument, which must hold floats. "

@@ -10,6 +10,7 @@ from keras import ops
 
 from kerasloop import _keras
 from kerasloop.backend import backend
+from kerasloop.updates.regularizers import Regularizers
 from kerasloop.updates.replicas import Shard
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.introspection import is_overridden
@@ -35,6 +36,8 @@ class SharedLoss:
     loss: Callable[..., Any] | None  # None is the compiled loss.
     identity: Any = None
     repeat: int = 1
+    # The compiled loss holds its own.
+    regularizers: Regularizers = dataclasses.field(default_factory=lambda: Regularizers({}))
 
     @property
     def names(self) -> list[str]:
@@ -108,7 +111,8 @@ def custom_losses(
             )
         if key not in update_names:
             extras[key] = _loggable(value, key, names[0])
-    return {name: _scalar(result[name], name) for name in names}, extras
+    scalars = {id(result[name]): _scalar(result[name], name) for name in names}
+    return {name: scalars[id(result[name])] for name in names}, extras
 
 
 def first_entry(result: Any, name: str) -> str | None:

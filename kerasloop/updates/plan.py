@@ -18,6 +18,8 @@ from kerasloop.updates.ownership import (
     loss_identity,
     owned_variables,
 )
+from kerasloop.updates.plain_numbers import keeping_numbers
+from kerasloop.updates.regularizers import Regularizers
 from kerasloop.updates.update import Update
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden
@@ -84,20 +86,13 @@ class Planner:
 
     def for_testing(self, data: Any) -> TestPlan:
         if not self.differ:
-            plan = self.for_training(data)
-            return [
-                (shared, [name for p in plan if p.identity == identity for name in p.names])
-                for identity, shared in {shared.identity: shared for shared in plan}.items()
-            ]
-        if self._test_plan is None:  # Without owners: training's layers may not be built yet.
-            self.check_testable()
-            if not self._is_built():
-                self.build_layers(data)
-            tested = self._present_identities().items()
-            self._test_plan = [
-                (SharedLoss([], loss, identity), [name for name, its in tested if its == identity])
-                for identity, loss in self._distinct_losses().items()
-            ]
+            self.for_training(data)  # Which builds, and notices a layer that was frozen.
+        if self._test_plan is None:
+            if self.differ:
+                self.check_testable()
+                if not self._is_built():
+                    self.build_layers(data)
+            self._test_plan = self._make_test_plan()
         return self._test_plan
 
     def for_training(self, data: Any) -> list[SharedLoss]:
@@ -109,7 +104,7 @@ class Planner:
             plan = self._make_plan()
             if len(plan) > 1 and backend().is_eager(self._model):
                 self._dry_run(data, plan)
-            self.plan, self._planned_for = plan, self._trainable_ids()
+            self.plan, self._planned_for, self._test_plan = plan, self._trainable_ids(), None
         return self.plan
 
     def build_layers(self, data: Any) -> None:
@@ -123,7 +118,8 @@ class Planner:
                 else:
                     loss(batch, training)
 
-        backend().build_by_calling(self._model, call_each, data)
+        with keeping_numbers(self._model):
+            backend().build_by_calling(self._model, call_each, data)
 
     def _present_identities(self) -> dict[str, Any]:
         """Returns the loss of each update that takes part in the present kind of step."""
@@ -162,4 +158,21 @@ class Planner:
             warn("The model does not have any trainable weights.")
         if self.has_compiled_loss and all(shared.loss for shared in plan):
             plan.append(SharedLoss([], None))  # It moves nothing, but the logs need it.
+        for shared in plan:
+            if shared.loss:
+                shared.regularizers = Regularizers({name: owned[name] for name in shared.names})
+        return plan
+
+    def _make_test_plan(self) -> TestPlan:
+        identities, owned = self._present_identities(), {}
+        if not self.differ:  # As in training, a frozen update is left out.
+            identities = {name: one.identity for one in self.plan or () for name in one.names}
+        with contextlib.suppress(ValueError):  # Training's layers may not be built yet.
+            owned = owned_variables(self._model, self._updates)
+        plan: TestPlan = []
+        for identity, loss in self._distinct_losses().items():
+            names = [name for name, its in identities.items() if its == identity]
+            regularizers = Regularizers({name: owned.get(name, []) for name in names if loss})
+            if names or loss is None:
+                plan.append((SharedLoss([], loss, identity, regularizers=regularizers), names))
         return plan

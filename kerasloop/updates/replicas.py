@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import keras
 from keras import ops
 
 from kerasloop.backend import backend
+from kerasloop.data.block import Leaders
 
 
 @dataclasses.dataclass
@@ -21,11 +23,12 @@ class Shard:
     is_copy: bool = False  # The batch could not be split, and every replica has all of it.
     is_empty: bool = False  # It has no rows of the batch, and `data` may be made up.
     loss_scale: float = 1  # By which Keras's losses are multiplied.
+    leaders: Leaders | None = None  # Of a `Zip`.
 
     @property
     def rows(self) -> Any:
-        leaves = (leaf for leaf in keras.tree.flatten(self.data) if leaf is not None)
-        return backend().row_count(next(leaf for leaf in leaves if leaf.shape != ()))
+        """The weight of these rows in the means of the logs."""
+        return _rows(self.data, self.leaders)
 
     def weigh(self, mean: Any) -> Any:
         """Returns this replica's term of a mean over the batch."""
@@ -42,6 +45,15 @@ class Shard:
     def losses(self, model: keras.Model) -> contextlib.AbstractContextManager[Any]:
         """Surrounds whatever computes the model's losses on these rows."""
         return contextlib.nullcontext() if self.replicas == 1 else backend().losses_of(model, self)
+
+
+def _rows(data: Any, leaders: Leaders | None) -> Any:
+    # A step of the user's may pass on another batch than the one that it got.
+    if leaders and isinstance(data, dict) and all(key in data for key, _, _ in leaders.members):
+        each = [_rows(data[key], inner) / unit for key, unit, inner in leaders.members]
+        return functools.reduce(ops.minimum if leaders.is_shortest else ops.maximum, each)
+    leaves = (leaf for leaf in keras.tree.flatten(data) if leaf is not None)
+    return backend().row_count(next(leaf for leaf in leaves if leaf.shape != ()))
 
 
 class Replicas(Protocol):

@@ -11,13 +11,15 @@ from keras import ops
 
 from kerasloop import _keras
 from kerasloop.backend import backend
+from kerasloop.data.block import Leaders
 from kerasloop.data.parts import Parts, first_part
-from kerasloop.updates import losses
+from kerasloop.updates import losses, plain_numbers
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.group import has_group
 from kerasloop.updates.logs import FedMetrics, UpdateLogs
 from kerasloop.updates.losses import Evaluation, Member, SharedLoss
 from kerasloop.updates.meter import Measures, Meter
+from kerasloop.updates.optimizers import unwrapped
 from kerasloop.updates.plan import Planner
 from kerasloop.updates.replicas import Replicas, Shard, SingleReplica
 from kerasloop.updates.variables import preserved, step_variables
@@ -44,6 +46,11 @@ class UpdateStep:
         self._group = model.optimizer if has_group(model) else None
         self._fed_by = {False: FedMetrics(), True: FedMetrics()}  # By `is_testing`.
         self._is_reading = False  # The model's metrics, for the logs.
+        self._leaders: Leaders | None = None
+
+    def led_by(self, leaders: Leaders) -> contextlib.AbstractContextManager[None]:
+        """Surrounds a step on the batch of a `Zip`, whose logs weigh by those members' rows."""
+        return patched(self, _leaders=leaders)
 
     def build(self, data: Any) -> None:
         """Builds the layers that the present kind of step calls."""
@@ -53,7 +60,7 @@ class UpdateStep:
 
     def train(self, data: Any, replicas: Replicas = _SINGLE) -> dict[str, Any]:
         with self.planner.testing(False):
-            with self._watching(), self._meter.not_listening():
+            with self._watching(), self._meter.not_listening(), self._checking_numbers():
                 logs, plan = self._run_updates(_without_trailing_none(data), replicas)
             return self._final_logs(logs, plan, replicas)
 
@@ -61,9 +68,11 @@ class UpdateStep:
         data = _without_trailing_none(data)
         logs: dict[str, Any] = {}
         with self.planner.testing():
-            with self._watching():
+            with self._watching(), self._checking_numbers():
                 for shared, names in (plan := self.planner.for_testing(first_part(data))):
-                    logs |= replicas.sum(functools.partial(self._test_shard, shared, names), data)
+                    shard = functools.partial(self._test_shard, shared, names)
+                    with shared.regularizers.watching():
+                        logs |= replicas.sum(shard, data)
             return self._final_logs(logs, [shared for shared, _ in plan], replicas)
 
     def listed_metrics(self, metrics: list[keras.Metric]) -> list[keras.Metric]:
@@ -103,7 +112,7 @@ class UpdateStep:
     def _dry_run(self, data: Any, plan: list[SharedLoss]) -> None:
         """Finds a later update's faults before an earlier one has moved, as a trace would."""
         with preserved(step_variables(self._model, self._metrics()).values()), Scope():
-            with self._watching():
+            with self._watching(), plain_numbers.keeping_numbers(self._model):
                 for shared in plan:
                     self._train_shard(shared, True, Shard(data))
             self._model.get_metrics_result()
@@ -117,6 +126,11 @@ class UpdateStep:
         return (
             self._fed.watching(self._metrics) if self.planner.differ else contextlib.nullcontext()
         )
+
+    def _checking_numbers(self) -> contextlib.AbstractContextManager[Any]:
+        if backend().is_tracing() and plain_numbers.has_own_code(self._model):
+            return plain_numbers.refusing_changes(self._model)
+        return contextlib.nullcontext()
 
     def _run_updates(
         self, data: Any, replicas: Replicas
@@ -159,7 +173,8 @@ class UpdateStep:
 
         def once(records: Any, logs: dict[str, Any]) -> Measures:
             shard = functools.partial(self._train_shard, shared, records)
-            objectives, gradients, found = replicas.sum(shard, data)
+            with shared.regularizers.watching():
+                objectives, gradients, found = replicas.sum(shard, data)
             logs |= found
             measures: Measures = {}
             for member in shared.members:
@@ -188,9 +203,15 @@ class UpdateStep:
 
     def _apply(self, member: Member, loss: Any, gradients: list[Any]) -> Measures:
         measures = self._meter.measure(member, loss, gradients)
+        inner = unwrapped(member.optimizer)
+        may_skip = member.after and (
+            inner is not member.optimizer or inner.gradient_accumulation_steps
+        )
+        # It counts neither a gradient that it accumulates nor one that overflowed.
+        count_if_moved = ops.add(inner.iterations, 1) if may_skip else None
         backend().apply(member.optimizer, gradients, member.variables)
         if member.after:
-            member.after()
+            _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
 
     def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
@@ -203,10 +224,12 @@ class UpdateStep:
     def _evaluate(
         self, shared: SharedLoss, names: list[str], shard: Shard, training: bool
     ) -> Evaluation:
+        shard.leaders = self._leaders
         if shared.loss is None:
             return losses.compiled_evaluation(self._model, names, shard, training)
         result = shared.loss(shard.data, training)
         values, extras = losses.custom_losses(result, names, self.planner.identities)
+        values = shared.regularizers.added_to(values)
         terms = {name: (shared.identity, losses.first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
         means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]

@@ -32,12 +32,13 @@ class Update:
         loss: A method of the model, its name, or a function that takes the model first. It is
             called with `(data, training)` and returns the batch's mean loss, or a dict: entries
             named like an update are those updates' losses, and the others are only logged.
-            Defaults to the compiled loss.
+            The regularizers of the update's variables are added, once. Defaults to the compiled
+            loss.
         every: Run on steps 0, `every`, 2 * `every`, ..., counted from `compile`.
         repeat: Run so many times on the step's batch.
         after: A method of the model, its name, or a function of the model. It runs inside the
-            step each time that this optimizer was applied, and may assign to the model's
-            variables: to move a teacher or a target network, or to clip weights.
+            step each time that this optimizer has moved its weights, and may assign to the
+            model's variables: to move a teacher or a target network, or to clip weights.
         validate: Whether `test_step` calls the loss. If it calls none, it uses the compiled loss
             and metrics.
     """

@@ -67,7 +67,7 @@ class Encoder:
             return {"tuple" if isinstance(value, tuple) else "set": convert(list(value), path)}
         if not hasattr(value, "__array__"):
             raise _refusal(value, path)
-        array = np.asarray(value)
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         if array.dtype.kind == "O":
             return {"objects": convert(array.ravel().tolist(), path), "shape": array.shape}
         # Types such as bfloat16 are known by name only.
@@ -132,23 +132,33 @@ def from_bytes(encoded: bytes) -> Any:
     return decode(*encoded.split(b"\n", 1))
 
 
-def check_types(value: Any, path: str) -> None:
+def check_types(value: Any, path: str, allows_variables: bool = True) -> None:
     """Refuses a value of which any part would come back as another type."""
     kind = type(value)
     if kind in _PLAIN or kind is bytes:
         return
     is_numpy = (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.names
-    if not (is_numpy or kind in _CONTAINERS or _type_tag(value)):
+    is_known = is_numpy or kind in _CONTAINERS or _type_tag(value)
+    if not is_known or (hasattr(value, "assign") and not allows_variables):
         raise _refusal(value, path)
     if isinstance(value, Mapping):
         for key, item in value.items():
-            check_types(key, path)
-            check_types(item, f"{path}[{key!r}]")
+            check_types(key, path, allows_variables)
+            check_types(item, f"{path}[{key!r}]", allows_variables)
     elif isinstance(value, list | tuple | set | frozenset | collections.deque):
         for item in value:
-            check_types(item, path)
+            check_types(item, path, allows_variables)
     elif is_numpy and value.dtype.kind == "O":
-        check_types(value.ravel().tolist(), path)
+        check_types(value.ravel().tolist(), path, allows_variables)
+
+
+def is_plain(value: Any) -> bool:
+    """Tells whether a copy can stand for the value. That of a variable would be another one."""
+    try:
+        check_types(value, "value", allows_variables=False)
+    except (TypeError, RecursionError):
+        return False
+    return True
 
 
 def _type_tag(value: Any) -> dict[str, str] | None:

@@ -1,9 +1,11 @@
 """Looking into the user's objects: which methods they override, and what they hold."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -73,7 +75,7 @@ def closed_over(function: Any) -> Iterator[Any]:
 
 
 def reachable(level: list[Any]) -> Iterator[Any]:
-    """Yields these values, what those that are containers or functions refer to, and so on."""
+    """Yields these values, what those that are containers or code refer to, and so on."""
     seen: dict[int, Any] = {}
     for _ in range(_DEPTH):
         new = {id(value): value for value in level if id(value) not in seen}
@@ -88,7 +90,16 @@ def _parts(value: Any) -> list[Any]:
         return list(itertools.islice(items, _MOST_ITEMS))
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
-    if inspect.isfunction(function := value.__func__ if inspect.ismethod(value) else value):
-        named = [function.__globals__.get(name) for name in function.__code__.co_names]
-        return [*closed_over(function), *named, *(function.__defaults__ or ())]
+    if inspect.ismethod(value):
+        return [value.__self__, *_parts(value.__func__)]
+    if inspect.isfunction(value):
+        named = _globals_of(value.__code__, value.__globals__)
+        return [*closed_over(value), *named, *(value.__defaults__ or ())]
+    if inspect.isgenerator(value) and (frame := value.gi_frame):
+        return [*frame.f_locals.values(), *_globals_of(frame.f_code, frame.f_globals)]
     return []
+
+
+def _globals_of(code: types.CodeType, namespace: dict[str, Any]) -> list[Any]:
+    loads = (one for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+    return [namespace.get(load.argval) for load in loads]

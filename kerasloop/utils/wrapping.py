@@ -22,9 +22,10 @@ class patched:
         attributes.update(self._values)
 
     def __exit__(self, *_: object) -> None:
-        for name in self._values:
-            del self._attributes[name]
         self._attributes.update(self._previous)
+        for name in self._values:
+            if name not in self._previous:
+                del self._attributes[name]
 
 
 @contextlib.contextmanager

@@ -20,7 +20,15 @@ from ..shared.defaults import (
 from ..shared.preprocessing import EagerPreprocessor as make_preprocessor
 from .building import build_before_fit, build_by_calling, outside_step
 from .control import repeat, when
-from .ops import apply, current_trace, gradients, input_gradients, is_eager, squared_norms
+from .ops import (
+    apply,
+    current_trace,
+    gradients,
+    input_gradients,
+    is_eager,
+    is_tracing,
+    squared_norms,
+)
 from .placement import make_cluster
 from .runner import JaxRunner as make_runner
 from .state import call_step, snapshot

@@ -9,6 +9,7 @@ import keras
 from jax.extend.core import jaxpr_as_fun
 
 from kerasloop.backend.jax.analysis import suits_loop
+from kerasloop.backend.jax.ops import is_tracing
 from kerasloop.backend.jax.state import JaxScope, assign
 from kerasloop.backend.protocol import Scalars
 from kerasloop.backend.shared import defaults
@@ -29,8 +30,7 @@ def when(condition: Any, action: Callable[[], Scalars], otherwise: Scalars) -> S
 
 
 def repeat(times: int, action: Callable[[], Scalars], zeros: Scalars) -> Scalars:
-    is_traced = isinstance(jnp.zeros(()), jax.core.Tracer)
-    traced, variables = _trace(action, zeros) if is_traced else (None, [])
+    traced, variables = _trace(action, zeros) if is_tracing() else (None, [])
     if traced is None or not suits_loop(traced):
         return defaults.repeat(times, action, zeros)
 

@@ -71,11 +71,15 @@ def _transposed(linear: Any, index: int, primals: list[Any], totals: list[Any]) 
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     scope = _GradientScope()
 
-    def forward(inputs: list[Any]) -> tuple[Any, list[Any]]:
-        with scope:
-            return function(inputs), scope.assigned_values()
+    def forward(values: list[Any]) -> tuple[Any, list[Any]]:
+        nonlocal scope
+        pairs = list(zip(inputs, values, strict=True))
+        with _GradientScope(p for p in pairs if isinstance(p[0], keras.Variable)) as scope:
+            total = function([x if isinstance(x, keras.Variable) else v for x, v in pairs])
+            return total, scope.assigned_values()
 
-    found, changes = jax.grad(forward, has_aux=True)(inputs)
+    values = [x.value if isinstance(x, keras.Variable) else x for x in inputs]
+    found, changes = jax.grad(forward, has_aux=True)(values)
     if scope.losses:  # A layer knows its `add_loss` terms by identity, so only a call renews them.
         function(inputs)
     else:
@@ -108,6 +112,10 @@ def squared_norms(tensors: list[Any]) -> list[Any]:
 def current_trace() -> Any:
     name = "get_opaque_trace_state"  # JAX has moved it.
     return getattr(jax.extend.core if hasattr(jax.extend.core, name) else jax.core, name)()
+
+
+def is_tracing() -> bool:
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
 
 
 def is_eager(model: keras.Model) -> bool:

@@ -54,7 +54,8 @@ class JaxRunner(BaseRunner):
             self._trace(block, 0)
 
     def prepare(self, batches: BlockSlice, halts_on_nan: bool) -> Job:
-        block, start, stop = batches
+        block, start, _ = batches
+        stop = tensors.end_of_usable(batches, self._source)
         if self.runs_python:
             self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             return Job(lambda: self._run_eagerly(block, start), 1, [])
@@ -114,11 +115,14 @@ class JaxRunner(BaseRunner):
         cache = self._cache(block, index)
         entries = tuple(c[index].nse for c in block.columns if tensors.is_composite(c[index]))
         key = block.spec, entries, self.probe and self.probe.mode, self._placement
-        traced = cache.get(key)
-        if traced is None or not traced.step.is_current():  # `fit` would trace again too.
+        traced: Any = cache.get(key)
+        is_stale = traced is None or not traced.step.is_current()  # `fit` would trace again too.
+        if is_stale or self._mixin.are_outdated(traced.numbers):
             traced = cache[key] = self._new_trace(block, index)
-            self._warn_if_undivided(block)
-            self._count_compile()
+            traced.numbers = self._mixin.traced_numbers()
+            if is_stale:
+                self._warn_if_undivided(block)
+                self._count_compile()
             self._renew_for_fit()
         self._note_read(traced.step.read)
         return traced
@@ -126,7 +130,7 @@ class JaxRunner(BaseRunner):
     def _new_trace(self, block: Block, index: int) -> TracedStep:
         leaves, read = self._leaves_at(block, index), self._read or []
         for _ in range(_MOST_TRACES):
-            with self._checking_scaling():
+            with self._checking_scaling(), self._mixin.stepping_on(block.spec):
                 step = Step(self._model, self._method, self.probe, read)
                 traced = TracedStep(step, block.spec, leaves, self._placement)
             mark_built(self._model)
@@ -168,7 +172,7 @@ class JaxRunner(BaseRunner):
         self._cache(block, index)
         for _ in range(_MOST_TRACES):
             step = Step(self._model, self._method, self.probe, [])
-            with self._checking_scaling():
+            with self._checking_scaling(), self._mixin.stepping_on(block.spec):
                 row, values = step(*step.values(), self._batch_at(block, index))
             mark_built(self._model)
             if step.is_current():

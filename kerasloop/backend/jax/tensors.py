@@ -10,7 +10,7 @@ from jax.experimental.sparse import BCOO
 
 from kerasloop.backend.jax.placement import Placement
 from kerasloop.backend.shared.runner import has_strings, strings_error
-from kerasloop.data.block import Block
+from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.source import Source
 from kerasloop.data.structure import Structure, unflatten
 
@@ -39,6 +39,25 @@ def traced_batch(structure: Structure, leaves: list[Any]) -> Any:
     return jax.tree.map(lambda leaf: leaf, unflatten(structure, iter(leaves)))
 
 
+def end_of_usable(batches: BlockSlice, source: Source) -> int:
+    """Returns where the batches end whose integers JAX can hold. Raises if the first is none."""
+    block, start, stop = batches
+    if "too large" not in block.tensors:  # By the index of a batch, such an integer of it.
+        block.tensors["too large"] = found = {}
+        for column in block.columns:
+            if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.itemsize > 4:
+                wide = column[: block.size]
+                is_lost = _narrowed(wide, source) != wide
+                for index in np.flatnonzero(is_lost.reshape(block.size, -1).any(axis=1)):
+                    found[index] = np.extract(is_lost[index], wide[index])[0]
+    if start in (found := block.tensors["too large"]):
+        raise ValueError(
+            f"The batches of {source.name} hold the integer {found[start]}, which JAX would cut "
+            "to 32 bits. Make it smaller or drop it, or set `JAX_ENABLE_X64=1`."
+        )
+    return int(min([stop, *(index for index in found if index > start)]))
+
+
 def leaves_at(block: Block, index: int, source: Source, placement: Placement) -> list[Any]:
     """Returns the leaves of one batch, on the device."""
     if index not in block.tensors:
@@ -47,7 +66,7 @@ def leaves_at(block: Block, index: int, source: Source, placement: Placement) ->
             c[0] if isinstance(c, list) else _put(_narrowed(c, source)[0], placement, False)
             for c in leaves
         ]
-        block.tensors = {key: t for key, t in block.tensors.items() if key == "columns"}
+        block.tensors = {key: t for key, t in block.tensors.items() if isinstance(key, str)}
         block.tensors[index] = leaves
     return block.tensors[index]
 
@@ -76,13 +95,7 @@ def _narrowed(batches: np.ndarray, source: Source) -> np.ndarray:
     if batches.dtype.itemsize < 8:
         return batches
     with warnings.catch_warnings(action="ignore"):
-        narrow = batches.astype(jnp.asarray(np.empty(0), batches.dtype).dtype, copy=False)
-    if batches.dtype.kind in "iu" and (is_lost := narrow != batches).any():
-        raise ValueError(
-            f"The batches of {source.name} hold the integer {batches[is_lost][0]}, which JAX "
-            "would cut to 32 bits. Make it smaller or drop it, or set `JAX_ENABLE_X64=1`."
-        )
-    return narrow
+        return batches.astype(jnp.asarray(np.empty(0), batches.dtype).dtype, copy=False)
 
 
 def _put(array: np.ndarray, placement: Placement, is_stacked: bool) -> jax.Array:

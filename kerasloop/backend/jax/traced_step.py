@@ -22,8 +22,10 @@ from kerasloop.backend.jax.state import (
 from kerasloop.backend.jax.tensors import traced_batch
 from kerasloop.backend.protocol import NO_READINGS, flat_logs
 from kerasloop.data.block import BatchSpec
+from kerasloop.updates.plain_numbers import Numbers
 from kerasloop.updates.probe import Probe, no_probe
 from kerasloop.utils.checks import listed
+from kerasloop.utils.interrupts import uninterruptible
 
 _MOST_LOGGED_NUMBERS = 4096  # A block keeps the logs of every step.
 
@@ -103,6 +105,7 @@ class TracedStep:
         self, step: Step, spec: BatchSpec, leaves: list[Any], placement: Placement
     ) -> None:
         self.step = step
+        self.numbers: Numbers = {}  # The model's plain ones, as the trace holds them.
         self._placement = placement
         self._capacity = spec.capacity
         self._jaxpr, self._outputs = jax.make_jaxpr(
@@ -129,14 +132,14 @@ class TracedStep:
         if not self.is_compiled:
             self._compile(inputs, control)
 
-        def launch() -> Any:
-            values, result = self._compiled(
-                *self._placed(_donatable(*self.step.values())), inputs, control
-            )
-            assign(self.step.variables, values)
-            return result
+        return lambda: self._launch(inputs, control)
 
-        return launch
+    @uninterruptible  # The old values are deleted before the new ones are assigned.
+    def _launch(self, inputs: list[Any], control: np.ndarray) -> Any:
+        arguments = self._placed(_donatable(*self.step.values()))
+        values, result = self._compiled(*arguments, inputs, control)
+        assign(self.step.variables, values)
+        return result
 
     def _compile(self, inputs: list[Any], control: np.ndarray) -> None:
         """The new state gets the layouts of the old, or XLA would choose its own."""

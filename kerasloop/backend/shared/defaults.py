@@ -30,6 +30,10 @@ def current_trace() -> None:
     return None
 
 
+def is_tracing() -> bool:
+    return False
+
+
 def row_count(leaf: Any) -> int:
     return leaf.shape[0]
 

@@ -4,7 +4,17 @@ from ..shared.defaults import call_step, extra_state, restore_extra_state, train
 from ._tf import edit_error, extension_spec, random_state
 from .building import build_before_fit, build_by_calling, lifting_variables, outside_step
 from .cluster import make_cluster
-from .ops import apply, gradients, input_gradients, is_eager, repeat, replica_count, row_count, when
+from .ops import (
+    apply,
+    gradients,
+    input_gradients,
+    is_eager,
+    is_tracing,
+    repeat,
+    replica_count,
+    row_count,
+    when,
+)
 from .preprocessing import TaskPreprocessor as make_preprocessor
 from .probing import current_trace, probing, squared_norms
 from .replica_losses import losses_of

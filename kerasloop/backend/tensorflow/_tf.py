@@ -26,6 +26,10 @@ optimization_barrier = Private("tensorflow.compiler.tf2xla.python.xla:optimizati
 uses_onednn = Private("tensorflow.python.util._pywrap_util_port:IsMklEnabled")
 _eager_context = Private("tensorflow.python.eager.context:context")
 Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
+_new_variable = Private("tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2")
+# Its functions get their seeds from `draw_seed`.
+random_module = Private("keras.src.backend.tensorflow.random:")
+DRAW_SEED = "draw_seed"
 _DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
 _default_mode = Private(f"{_DISTRIBUTE}:_get_default_replica_mode")
 _push_mode = Private(f"{_DISTRIBUTE}:_push_per_thread_mode")
@@ -41,6 +45,12 @@ def extension_spec(value: Any) -> tf.TypeSpec | None:
     if holds_no_batch or not isinstance(value, _CompositeTensor.target):
         return None
     return attribute(tf.type_spec_from_value(value), "_with_tensor_ranks_only")()
+
+
+def plain_variable(value: tf.Tensor) -> tf.Variable:
+    """Returns a variable on the host, which no strategy mirrors."""
+    with tf.device("CPU"):
+        return _new_variable(None, initial_value=value, trainable=False)
 
 
 def called_graphs(operation: tf.Operation) -> list[tf.Graph]:

@@ -1,12 +1,13 @@
 """Messages between workers: how they travel as tensors, and how a block becomes one."""
 
+import dataclasses
 import itertools
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kerasloop.data.block import BatchSpec, Block
+from kerasloop.data.block import BatchSpec, Block, Leaders
 from kerasloop.data.structure import flatten, has_record, unflatten
 
 # The workers' CPUs form a group of their own. A strategy numbers its groups from 1.
@@ -46,21 +47,23 @@ def _collective(operation: Any, size: int, **arguments: Any) -> np.ndarray:
         return operation(**keys, **arguments).numpy()
 
 
-def packed(block: Block) -> tuple[Any, list[Any], int]:
-    """Returns a full block as plain data: a batch with 0 for each leaf, its columns and `first`."""
+def packed(block: Block) -> tuple[Any, ...]:
+    """Returns a full block as plain data. Its nesting is a batch with 0 for each leaf."""
     if has_record(block.spec.structure):
         raise TypeError(
             "The chief can send the other workers only tuples and dicts of arrays, and a batch "
             "holds another class. Use those, or pass a distributed dataset."
         )
     columns = [c if isinstance(c, np.ndarray) else list(map(_plain, c)) for c in block.columns]
-    return unflatten(block.spec.structure, itertools.repeat(0)), columns, block.first
+    nesting = unflatten(block.spec.structure, itertools.repeat(0))
+    return nesting, columns, block.first, block.spec.leaders
 
 
-def unpacked(nesting: Any, columns: list[Any], first: int) -> Block:
+def unpacked(nesting: Any, columns: list[Any], first: int, leaders: Leaders | None) -> Block:
     columns = [c if isinstance(c, np.ndarray) else list(map(_composite, c)) for c in columns]
     leaves = [c[0, ...] if isinstance(c, np.ndarray) else c[0] for c in columns]
-    return Block(BatchSpec.of(flatten(nesting, []), leaves), columns, len(columns[0]), first)
+    spec = dataclasses.replace(BatchSpec.of(flatten(nesting, []), leaves), leaders=leaders)
+    return Block(spec, columns, len(columns[0]), first)
 
 
 def _plain(leaf: Any) -> Any:

@@ -23,7 +23,8 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 
 
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
-    inputs = list(map(tf.identity, inputs))  # The function may also close over the originals.
+    # A tensor is a new node, since the function may also close over the original.
+    inputs = [x if isinstance(x, keras.Variable) else tf.identity(x) for x in inputs]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         total = function(inputs)
@@ -57,6 +58,10 @@ def row_count(leaf: Any) -> tf.Tensor:
 
 def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def is_tracing() -> bool:
+    return not tf.executing_eagerly()
 
 
 def is_eager(model: keras.Model) -> bool:

@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kerasloop import _keras
+from kerasloop.backend.tensorflow import _tf
 from kerasloop.backend.tensorflow.shards import row_of_zeros, shard_of, with_unknown_rows
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.replicas import Shard
 from kerasloop.updates.variables import metric_variables
 from kerasloop.utils.scopes import Scope
+from kerasloop.utils.wrapping import wrapped
+
+_SEEDS_APART = 1_000_003  # Layers often have neighbouring seeds.
 
 
 @dataclasses.dataclass
@@ -61,7 +66,8 @@ class StrategyReplicas:
             with self._uncounted([]) if shard.is_copy and index else contextlib.nullcontext():
                 return function(shard)
 
-        return self._totals(self._in_replicas(in_replica))
+        with wrapped([_tf.random_module.target], _tf.DRAW_SEED, _seed_of_replica):
+            return self._totals(self._in_replicas(in_replica))
 
     def _in_replicas(self, function: Callable[[int], Any]) -> Any:
         indices = self._strategy.experimental_distribute_values_from_function(
@@ -118,6 +124,15 @@ class StrategyReplicas:
                 return tf.identity(terms[index % len(terms)])
 
         return self._strategy.experimental_distribute_values_from_function(term)
+
+
+def _seed_of_replica(draw_seed: Callable[[Any], Any], seed: Any) -> Any:
+    """Every replica has a copy of a seed generator. An integer asks for fixed numbers."""
+    drawn, context = draw_seed(seed), tf.distribute.get_replica_context()
+    if context is None or isinstance(seed, int | np.integer):
+        return drawn
+    offset = tf.cast(context.replica_id_in_sync_group, drawn.dtype) * _SEEDS_APART
+    return drawn + tf.stack([offset, 0])
 
 
 def _is_summed(variable: keras.Variable) -> bool:

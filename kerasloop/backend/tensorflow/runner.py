@@ -74,11 +74,11 @@ class TensorFlowRunner:
     def dry_run(self, block: Block) -> None:
         if self.engine != "eager":
             for_xla = self._selector.may_use_xla(is_usual=True)
-            self._first_trace = trace(self._model, self._probed_step, block.spec, for_xla)
+            self._first_trace = trace(self._mixin, self._probed_step, block.spec, for_xla)
         else:
             others = self._mixin.step_variables().values()
             with preserved([*optimizers.weights_and_optimizer_state(self._model), *others]):
-                self._run_eagerly(batch_at(block, 0))
+                self._run_eagerly(block, 0)
 
     def prepare(self, batches: BlockSlice, halts_on_nan: bool) -> Job:
         selector, (block, start, stop) = self._selector, batches
@@ -90,7 +90,8 @@ class TensorFlowRunner:
         if self.engine == "eager":
             self.step_seconds = 0.0  # Which keeps each block to one step, on the caller's thread.
             run = self._run_watched if self.watches_effects else self._run_eagerly
-            return Job(lambda: run(batch_at(block, start)), 1, [])
+            return Job(lambda: run(block, start), 1, [])
+        cache.drop_if_outdated()
         shapes, is_last = self._shapes(), block.first + start + 1 == self._source.length
         signature = shapes.signature(
             block.spec, is_last and self._may_mix_engines(), self._source.is_distributed
@@ -116,7 +117,12 @@ class TensorFlowRunner:
         explain = None if signature == block.spec else functools.partial(self._explain, block.spec)
         is_new = traced.is_first_run(block.spec.shapes if on_xla else None)
         run_all = functools.partial(self._run, call, traced)
-        return Job(run_all, steps, traced.log_names, explain, compiles=is_new)
+        # XLA stops before a bad batch, so only the graph's loop fails after its first step.
+        is_looped = not on_xla and traced.loops
+        failed_step = (lambda: max(traced.last_begun() - start, 0)) if is_looped else (lambda: 0)
+        return Job(
+            run_all, steps, traced.log_names, explain, failed_step=failed_step, compiles=is_new
+        )
 
     def stage(self, block: Block) -> None:
         if block.size > 1 and block.spec.stacks and self.engine in ("xla", "graph"):
@@ -155,15 +161,16 @@ class TensorFlowRunner:
     def _probed_step(self, data: Any) -> tuple[dict[str, Any], Readings]:
         return (self.probe or no_probe)(lambda: flat_logs(self._step(data)))
 
-    def _run_eagerly(self, batch: Any) -> BlockLogs:
-        made = BlockLogs.of_one(*self._probed_step(batch))
+    def _run_eagerly(self, block: Block, index: int) -> BlockLogs:
+        with self._mixin.stepping_on(block.spec):
+            made = BlockLogs.of_one(*self._probed_step(batch_at(block, index)))
         mark_built(self._model)
         return made
 
-    def _run_watched(self, batch: Any) -> BlockLogs:
+    def _run_watched(self, block: Block, index: int) -> BlockLogs:
         self.watches_effects = False
         with _tf.watching_operations(self._eager_effects.note):
-            return self._run_eagerly(batch)
+            return self._run_eagerly(block, index)
 
     def _shapes(self) -> ShapeHistory:
         histories = TraceCache.of(self._mixin, self._method).shapes
@@ -194,6 +201,6 @@ class TensorFlowRunner:
         """Given the exact sizes, which a loose trace lacks, Keras says which one is wrong."""
         try:
             if isinstance(error, tf.errors.InvalidArgumentError):
-                trace(self._model, self._probed_step, exact, for_xla=False)
+                trace(self._mixin, self._probed_step, exact, for_xla=False)
         except ValueError as clearer:
             raise clearer from None

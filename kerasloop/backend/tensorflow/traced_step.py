@@ -34,6 +34,7 @@ class TracedStep:
         self._refusals: dict[BatchSpec, str | None] = {}
         self._readings = NO_READINGS  # Their values follow the logs in a row of numbers.
         self._has_run: set[Any] = set()
+        self._begun = _tf.plain_variable(tf.constant(0, tf.int64))  # It outlasts an error.
         # To make a tensor takes as long as a small step, and blocks of one step repeat theirs.
         self._control = functools.lru_cache(MAX_BLOCK_STEPS)(lambda *x: tf.constant(x, tf.int64))
 
@@ -116,6 +117,10 @@ class TracedStep:
         leaves = tensors.leaves_at(batches.block, batches.start)
         return functools.partial(self._run_one, leaves, xla)
 
+    def last_begun(self) -> int:
+        """Returns the index in its block of the last batch that the graph's loop began."""
+        return int(self._begun)
+
     def obstacle(self) -> str | None:
         """Returns why XLA cannot run this step, as far as its trace shows."""
         if not self._signature.stacks:
@@ -177,7 +182,9 @@ class TracedStep:
                 return (index < stop) & is_good_batch(self._step, batch(within))
 
             def body(_: Any, index: tf.Tensor, table: tf.Tensor, others: Any) -> tuple[Any, ...]:
-                numbers, others = self._step(*batch(index))
+                noted = [] if xla else [self._begun.assign(index, read_value=False)]
+                with tf.control_dependencies(noted):
+                    numbers, others = self._step(*batch(index))
                 if self._width:  # TensorFlow refuses to write to an empty table.
                     table = tf.tensor_scatter_nd_update(table, [[index]], numbers[None])
                 goes_on = may_run(index + 1)

@@ -5,8 +5,6 @@ import dataclasses
 import math
 from typing import Any
 
-import keras
-
 from kerasloop import _keras
 from kerasloop.backend.tensorflow import _tf
 from kerasloop.backend.tensorflow.barriers import keys_derived_once
@@ -19,6 +17,7 @@ from kerasloop.data.block import BatchSpec, Shape
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.optimizers import all_optimizers
+from kerasloop.updates.plain_numbers import Numbers
 from kerasloop.utils.wrapping import wrapped
 
 _EXACT_BATCH_SIZES = 3
@@ -77,12 +76,14 @@ def _common(first: Shape, second: Shape) -> Shape:
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
 
 
-def trace(model: keras.Model, step: Step, signature: BatchSpec, for_xla: bool) -> TracedStep:
+def trace(mixin: MixinState, step: Step, signature: BatchSpec, for_xla: bool) -> TracedStep:
+    model = mixin.model
     # The trace that builds an optimizer is thrown away, and `ScheduleFreeAdamW` copies the
     # weights in its `build`.
     lifted = [] if _tf.strategy_of(model) else all_optimizers(model)
     layers = _keras.sublayers(model)
     with (
+        mixin.stepping_on(signature),
         _tf.outside_strategy(),
         wrapped(lifted, "build", outside_trace),
         trusting_optimizers(model),
@@ -98,14 +99,19 @@ def trace(model: keras.Model, step: Step, signature: BatchSpec, for_xla: bool) -
 class TraceCache:
     """The traces of one method."""
 
-    model: keras.Model
+    mixin: MixinState
     # By signature, whether they are for XLA, and `record_steps`. None if it needs exact shapes.
     traces: dict[tuple[BatchSpec, bool, Any], TracedStep | None]
     shapes: dict[str, ShapeHistory]  # By source.
+    numbers: Numbers  # The model's plain ones, as the traces hold them.
 
     @classmethod
     def of(cls, mixin: MixinState, method: str) -> "TraceCache":
-        return mixin.traces_of(method, lambda: cls(mixin.model, {}, {}))
+        return mixin.traces_of(method, lambda: cls(mixin, {}, {}, {}))
+
+    def drop_if_outdated(self) -> None:
+        if self.mixin.are_outdated(self.numbers):
+            self.traces, self.numbers = {}, {}
 
     def get(
         self, step: Step, mode: Any, signature: BatchSpec, exact: BatchSpec, for_xla: bool
@@ -116,7 +122,8 @@ class TraceCache:
             return traced
         if (key := (signature, for_xla, mode)) not in self.traces:
             try:
-                self.traces[key] = trace(self.model, step, signature, for_xla)
+                self.traces[key] = trace(self.mixin, step, signature, for_xla)
+                self.numbers = self.mixin.traced_numbers()
             except Exception:
                 if signature == exact:
                     raise

@@ -7,6 +7,7 @@ from ..shared.defaults import (
     edit_error,
     extension_spec,
     from_components,
+    is_tracing,
     lifting_variables,
     losses_of,
     outside_step,

@@ -1,5 +1,6 @@
 """The operations inside a step that `keras.ops` cannot do alike on every backend."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,11 +36,18 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 @torch.compiler.disable
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     is_recorded = torch.is_grad_enabled()  # Keras validates without.
-    with torch.enable_grad():
-        # Each is a new node, since the function may also close over the original.
-        inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        found = _backward(function(inputs), inputs, create_graph=is_recorded)
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+    with torch.enable_grad(), contextlib.ExitStack() as stack:
+        # A tensor is a new node, since the function may also close over the original.
+        inputs = [x if isinstance(x, keras.Variable) else _new_node(x) for x in inputs]
+        nodes = [x.value if isinstance(x, keras.Variable) else x for x in inputs]
+        for frozen in [node for node in nodes if not node.requires_grad]:
+            stack.callback(frozen.requires_grad_().requires_grad_, False)
+        found = _backward(function(inputs), nodes, create_graph=is_recorded)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(nodes, found, strict=True)]
+
+
+def _new_node(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if x.requires_grad else x.detach().requires_grad_()
 
 
 def _backward(objective: torch.Tensor, inputs: list[torch.Tensor], **options: bool) -> Any:

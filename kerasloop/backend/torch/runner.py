@@ -16,10 +16,11 @@ from kerasloop.backend.cluster import Cluster
 from kerasloop.backend.protocol import BlockLogs, Effects, Job, Readings, flat_logs
 from kerasloop.backend.shared.runner import BaseRunner, has_strings, strings_error
 from kerasloop.backend.torch import state, tensors
-from kerasloop.data.block import Block, BlockSlice
+from kerasloop.data.block import BatchSpec, Block, BlockSlice
 from kerasloop.diagnostics.log_values import is_finite
 from kerasloop.updates.building import mark_built
 from kerasloop.updates.optimizers import weights_and_optimizer_state
+from kerasloop.updates.plain_numbers import keeping_numbers
 from kerasloop.updates.probe import no_probe
 from kerasloop.updates.variables import preserved
 from kerasloop.utils.introspection import is_overridden
@@ -59,8 +60,8 @@ class TorchRunner(BaseRunner):
     def dry_run(self, block: Block, index: int = 0) -> None:
         self._cache(block, index)
         extra = state.extra_state(self._model)
-        with preserved(self._variables()), self._watching(undo=True):
-            self._step(getattr(self._model, self._method), self._batch_at(block, index))
+        with preserved(self._variables()), keeping_numbers(self._model), self._watching(undo=True):
+            self._step(getattr(self._model, self._method), block.spec, self._batch_at(block, index))
         state.restore_extra_state(self._model, extra)
         mark_built(self._model)
 
@@ -86,7 +87,7 @@ class TorchRunner(BaseRunner):
             for index in range(start, stop):
                 batch, is_watched = self._batch_at(block, index), self.watches_effects
                 with self._watching() if is_watched and not self._watch else _UNWATCHED:
-                    logs, readings = probe(functools.partial(self._step, step, batch))
+                    logs, readings = probe(functools.partial(self._step, step, block.spec, batch))
                 made.append(logs)
                 seen.append(readings)
                 # Only this check waits for the device.
@@ -126,9 +127,10 @@ class TorchRunner(BaseRunner):
             raise strings_error(self._source)
         return tensors.batch_at(block, index)
 
-    def _step(self, step: Callable[[Any], Any], batch: Any) -> dict[str, Any]:
+    def _step(self, step: Callable[[Any], Any], spec: BatchSpec, batch: Any) -> dict[str, Any]:
         check = self._checking_scaling() if self._checks_scaling else _UNWATCHED
-        with check, torch.set_grad_enabled(self._method == "train_step"):
+        gradients = torch.set_grad_enabled(self._method == "train_step")
+        with gradients, check, self._mixin.stepping_on(spec):
             return {key: _kept(log) for key, log in flat_logs(step(batch)).items()}
 
     def _stop_is_asked(self) -> bool:

@@ -14,7 +14,9 @@ from kerasloop import _keras
 from kerasloop.backend.protocol import Effects
 from kerasloop.backend.shared.runner import sorted_effects
 from kerasloop.utils.checks import warn
-from kerasloop.utils.introspection import held_by
+from kerasloop.utils.introspection import held_by, is_overridden
+
+_GRADIENTS = "gradients"
 
 
 @dataclasses.dataclass
@@ -72,15 +74,26 @@ def extra_variables(model: keras.Model) -> dict[str, Any]:
 
 
 def extra_state(model: keras.Model) -> dict[str, Any]:
-    return {key: _plain(holder.state_dict()) for key, holder in _stateful(model).items()}
+    state = {key: _plain(holder.state_dict()) for key, holder in _stateful(model).items()}
+    if is_overridden(model, "train_step"):  # It may add up the gradients of several batches.
+        state[_GRADIENTS] = [_plain(_dense(weight.value.grad)) for weight in model.weights]
+    return state
 
 
 def restore_extra_state(model: keras.Model, state: dict[str, Any]) -> None:
     holders = _stateful(model)
-    if holders.keys() != state.keys():
+    if holders.keys() != state.keys() - {_GRADIENTS}:
         warn("This resume is not exact: the model holds other `torch.optim` objects than before.")
     for key in holders.keys() & state.keys():
         holders[key].load_state_dict(state[key])
+    gradients = dict(enumerate(state.get(_GRADIENTS, ())))
+    for index, parameter in enumerate(weight.value for weight in model.weights):
+        gradient = gradients.get(index)
+        parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+
+
+def _dense(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient.to_dense()
 
 
 def _stateful(model: keras.Model) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from kerasloop.callbacks.wrappers import innermost
 _ADAPTERS: dict[str, type[CallbackAdapter]] = {
     "keras.BackupAndRestore": builtin.SaveFreqAdapter,
     "keras.CSVLogger": csv_logger.CSVLoggerAdapter,
+    "keras.EarlyStopping": monitors.EarlyStoppingAdapter,
     "keras.ModelCheckpoint": monitors.ModelCheckpointAdapter,
     "keras.OrbaxCheckpoint": monitors.OrbaxAdapter,
     "keras.ProgbarLogger": builtin.LastStepAdapter,

@@ -16,6 +16,7 @@ import keras
 from kerasloop import _keras
 from kerasloop.callbacks.wrappers import Forwarder, innermost
 from kerasloop.diagnostics.step_record import Columns
+from kerasloop.utils import attributes
 from kerasloop.utils.private import attribute
 
 
@@ -115,8 +116,6 @@ class CallbackAdapter(Forwarder):
         return f"{name}({monitor})" if isinstance(monitor, str) else name
 
     def builtin_state(self) -> dict[str, Any]:
-        if isinstance(self.inner, keras.callbacks.EarlyStopping):
-            vars(self.inner).setdefault("best_epoch", 0)  # A subclass may skip the hook for it.
         names = _keras.state_attributes(self.inner)
         return {key: attribute(self.inner, name) for key, name in names.items()}
 
@@ -130,6 +129,12 @@ class CallbackAdapter(Forwarder):
     def restore_custom_state(self, state: Any) -> None:
         if state is not None and self.has_state():
             self.inner.load_state_dict(state)
+
+    def plain_attributes(self, callback: keras.callbacks.Callback) -> attributes.Values:
+        """Leaves out those of a built-in class, of which `builtin_state` has what matters."""
+        kinds = type(callback).__mro__
+        known = (k for k in kinds if k is self.builtin or k.__module__.startswith("keras."))
+        return attributes.plain_data(callback, next(known, keras.callbacks.Callback))
 
     def has_state(self) -> bool:
         return hasattr(self.inner, "state_dict") and hasattr(self.inner, "load_state_dict")

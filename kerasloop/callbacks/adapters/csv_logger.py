@@ -4,10 +4,12 @@ import collections
 import contextlib
 import csv
 import json
+import os
 from typing import Any
 
 from kerasloop import _keras
 from kerasloop.callbacks.adapters.base import CallbackAdapter
+from kerasloop.utils.files import replacing
 from kerasloop.utils.wrapping import WatchedFile, patched
 
 _MISSING = "NA"
@@ -29,7 +31,10 @@ class CSVLoggerAdapter(CallbackAdapter):
         cleanup.callback(self._close)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        with patched(self.inner, append=self.inner.append or self.resuming):
+        appends = self.inner.append or self.resuming
+        if appends and os.path.isfile(self.inner.filename):
+            self._end_last_line()
+        with patched(self.inner, append=appends):
             self.forward("on_train_begin", logs)
         self._watch_file()
 
@@ -70,6 +75,17 @@ class CSVLoggerAdapter(CallbackAdapter):
         later = rows[len(self._rows) :]
         return later if len(later) == 1 or not self.inner.append else []
 
+    def _end_last_line(self) -> None:
+        """A run begins by ending it. So at a resume, a line without an end is one that was torn."""
+        with open(self.inner.filename, "rb+") as file:
+            text = file.read()
+            if (end := text.rfind(b"\n") + 1) == len(text):
+                return
+            if self.resuming:
+                file.truncate(end)
+            else:
+                file.write(b"\r\n".removeprefix(text[-1:]))
+
     def _watch_file(self) -> None:
         if self.journal and self.inner.csv_file is not None:
             self.inner.csv_file = WatchedFile(self.inner.csv_file, self._note)
@@ -107,7 +123,7 @@ class CSVLoggerAdapter(CallbackAdapter):
         # Plain `fit` appends lines that are longer than the header.
         beyond = [line[len(columns) :] for line in lines] + [[]] * len(new_rows)
         self._close()
-        with _keras.open_file(self.inner.filename, "w") as file:
+        with replacing(self.inner.filename) as path, _keras.open_file(path, "w") as file:
             writer = csv.writer(file, delimiter=self.inner.sep)
             writer.writerows([wider] if wider else [])
             for row, rest in zip(cells, beyond, strict=True):

@@ -3,17 +3,21 @@
 import contextlib
 import string
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerasloop import _keras
+from kerasloop.backend import backend
 from kerasloop.callbacks.adapters.base import CallbackAdapter
 from kerasloop.callbacks.adapters.builtin import SaveFreqAdapter
 from kerasloop.utils.checks import listed, warn
+from kerasloop.utils.files import replacing
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.private import attribute
-from kerasloop.utils.wrapping import patched
+from kerasloop.utils.wrapping import patched, wrapped
 
 
 class MonitorAdapter(CallbackAdapter):
@@ -78,8 +82,53 @@ class MonitorAdapter(CallbackAdapter):
         return "min" if key.endswith("_loss") else "auto"
 
 
+class EarlyStoppingAdapter(MonitorAdapter):
+    """The adapter for `EarlyStopping`, whose best weights lack the buffers of torch's modules."""
+
+    _best_buffers: dict[str, Any] | None = None
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        before = self.inner.best_weights
+        super().on_epoch_end(epoch, logs)
+        if self.inner.best_weights is not before:
+            self._best_buffers = {key: np.asarray(one) for key, one in self._buffers().items()}
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._best_buffers and self.inner.restore_best_weights:
+            for key, buffer in self._buffers().items():
+                buffer.assign(self._best_buffers[key])
+        self.forward("on_train_end", logs)
+
+    def builtin_state(self) -> dict[str, Any]:
+        vars(self.inner).setdefault("best_epoch", 0)  # A subclass may skip the hook for it.
+        return super().builtin_state() | {"best_buffers": self._best_buffers}
+
+    def restore_builtin_state(self, state: dict[str, Any]) -> None:
+        super().restore_builtin_state(state)
+        self._best_buffers = state.get("best_buffers")
+
+    def _buffers(self) -> dict[str, Any]:
+        extra = backend().extra_variables(self.model)
+        return {key: one for key, one in extra.items() if key.startswith("buffer/")}
+
+
 class ModelCheckpointAdapter(MonitorAdapter, SaveFreqAdapter):
     """The adapter for `ModelCheckpoint`, which watches its monitor only with `save_best_only`."""
+
+    def attach(self, cleanup: contextlib.ExitStack) -> None:
+        """Keras writes over the earlier file, which a kill or a full disk would then destroy."""
+        method = "save_weights" if self.inner.save_weights_only else "save"
+
+        def save_beside(save: Callable[..., Any], path: str, **options: Any) -> None:
+            with replacing(path) as new:
+                save(new, **options)
+
+        def save_model(save: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            with wrapped([self.model], method, save_beside):
+                save(*args, **kwargs)
+
+        if not (is_overridden(self.model, method) or self._overrides([_keras.SAVE_MODEL])):
+            cleanup.enter_context(wrapped([self.inner], _keras.SAVE_MODEL, save_model))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._watches():
