@@ -277,6 +277,35 @@ def recorded(folder, steps, *callbacks, every_steps=None, keep=1):
     }
 
 
+class Annealing(keras.callbacks.Callback):
+    """Has plain state, with which it sets the rate and a plain number of the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.epochs = 1
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.epochs += 1
+        self.model.optimizers["default"].learning_rate = 0.1 / self.epochs
+        self.model.beta = self.epochs / 2
+
+
+def annealed(folder, *callbacks, **options):
+    """An epoch has 3 batches, of a `Zip` whose smaller member has no short one."""
+
+    def loss(model, data, training):
+        (x, y), more = data["labelled"], data["more"]
+        error = keras.ops.mean((model(x, training=training) - y) ** 2)
+        return error + model.beta * keras.ops.mean(model(more) ** 2)
+
+    keras.utils.set_random_seed(0)
+    model, data = network(), kerasloop.Zip({"labelled": (X[:12], Y[:12]), "more": X[:5]}, 4)
+    model.beta = 0.0
+    model.compile({"default": Update("adam", loss=loss)})
+    options = {"callbacks": [Annealing(), *callbacks], "checkpoint": folder, **EAGER, **options}
+    return outcome(model, model.fit_custom(data, **options))
+
+
 def endless_grain():
     import grain
 

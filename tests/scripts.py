@@ -353,10 +353,10 @@ def held_out(script):
     return data_of(dataclasses.replace(script, source=source, batches=12), seed=1)
 
 
-def zipped(arguments):
-    """Puts the training data in a `Zip`, beside factors for its loss."""
+def zipped(arguments, rows):
+    """Puts the training data in a `Zip`, beside so many factors for its loss."""
     x, y, weights = (arguments.pop(name, None) for name in ("x", "y", "sample_weight"))
-    members = {"main": x if y is None else (x, y, weights), "factors": np.linspace(0.5, 1, 20)}
+    members = {"main": x if y is None else (x, y, weights), "factors": np.linspace(0.5, 1, rows)}
     return arguments | {"x": kerasloop.Zip(members, batch_size=4, until="main")}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import io
 import itertools
@@ -44,7 +45,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore"),
 ]
 
-CAUSES = ["kill", "source error", "divergence"]
+CAUSES = ["kill", "source error", "divergence", "budget"]
 # JAX raises nothing, and makes up a number or NaN.
 BAD_INDEX = (IndexError, RuntimeError) if BACKEND == "torch" else ()
 if BACKEND == "tensorflow":
@@ -318,6 +319,28 @@ class Stop:
     shuffle: bool | str
     adapts_again: bool
     bits: str
+    raised: int | None = None  # The budget of a second call.
+    counts: str | None = None  # The hook in which a callback with plain state acts.
+    reads_model: bool = False  # If the source is a generator.
+    factors: int = 20  # The rows of a `Zip`'s second member.
+
+
+class Counting(keras.callbacks.Callback):
+    """Has no `state_dict`. Its count sets the rates, and is logged."""
+
+    def __init__(self, hook, sets_rates):
+        super().__init__()
+        self.count, self.seen, self.sets_rates = 0, [], sets_rates
+        setattr(self, hook, self.act)
+
+    def act(self, index, logs=None):
+        self.count += 1
+        self.seen.append(index)
+        if logs:
+            logs["counted"] = self.count + sum(self.seen)
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        for member in getattr(optimizer, "optimizers", [optimizer]) if self.sets_rates else ():
+            member.learning_rate = 0.005 + 0.005 / self.count
 
 
 def resume_from(random):
@@ -347,10 +370,25 @@ def resume_from(random):
         shuffle=not script.bad and random.choice([True, False, "batch"]),
         adapts_again=random.choice([True, False]),
         bits=random.choice(["MT19937", "MT19937", "MT19937", "PCG64", "Philox"]),
+        counts=random.choice(
+            [None, None, "on_epoch_begin", "on_epoch_end", "on_train_batch_begin"]
+        ),
+        reads_model=random.random() < 0.5,
+        factors=random.choice([20, 3, 7, 18, 101]),
     )
+    if cause == "budget" and stop.replay != "none" and step + 1 < last:
+        stop = dataclasses.replace(
+            stop, raised=random.choice([None, random.randrange(step + 1, last)])
+        )
     may_zip = script.style != "custom step" and script.container != "dataclass"
     may_zip &= script.weights != "class"
-    return dataclasses.replace(script, zipped=may_zip and random.random() < 0.4), stop
+    script = dataclasses.replace(script, zipped=may_zip and random.random() < 0.4)
+    has_after = script.shrinks and (script.zipped or script.optimizer == "dict")
+    if has_after and random.random() < 0.5:
+        script = within_limits(
+            dataclasses.replace(script, options=script.options | {"accumulation"})
+        )
+    return script, stop
 
 
 @pytest.mark.parametrize("number", SEEDS)
@@ -371,7 +409,14 @@ def test_a_resume_ends_with_the_bits_of_an_unbroken_run(number, clock):
     check()
 
 
-def resumable_arguments(script, stop, before_read):
+def weighed_by(layer, batch):
+    """Gives a batch sample weights that depend on the layer's present weights."""
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    factor = 1 + np.tanh(layer.kernel.numpy().sum()) / 2 if layer.built else 1
+    return x, y, keras.tree.map_structure(lambda part: np.full(len(part), factor, "float32"), y)
+
+
+def resumable_arguments(script, stop, before_read, body):
     arguments = arguments_of(script) | {"epochs": RESUMED_EPOCHS, "shuffle": stop.shuffle}
     data = arguments["x"]
     if script.source == "dataset" and stop.shuffle and not script.short_last:
@@ -379,14 +424,17 @@ def resumable_arguments(script, stop, before_read):
     elif script.source == "loader":
         arguments["x"] = loader(data.dataset, shuffle=bool(stop.shuffle) and not script.short_last)
     elif script.source == "generator":
-        arguments["x"] = (before_read() or batch for batch in data if np.random.random() < 0.8)
+        data = (before_read() or batch for batch in data if np.random.random() < 0.8)
+        arguments["x"] = (
+            map(functools.partial(weighed_by, body), data) if stop.reads_model else data
+        )
     elif script.source == "pydataset":
         data.before_read = before_read
-    return zipped(arguments) if script.zipped else distributed(script, arguments)
+    return zipped(arguments, stop.factors) if script.zipped else distributed(script, arguments)
 
 
 def compare_with_unbroken(script, stop, clock):
-    def train(checkpoint=None, cause=None, adapts=True):
+    def train(checkpoint=None, cause=None, adapts=True, max_steps=None):
         np.random.set_bit_generator(getattr(np.random, stop.bits)())
         keras.utils.set_random_seed(0)
         model, made = model_of(script, adapts)
@@ -408,10 +456,14 @@ def compare_with_unbroken(script, stop, clock):
 
         made["odometer"].on_save = on_save
         spoiler = keras.callbacks.LambdaCallback(on_train_batch_begin=diverge)
+        callbacks = [spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence")
+        if stop.counts:
+            callbacks.insert(0, Counting(stop.counts, "schedule" not in script.options))
         with contextlib.redirect_stdout(io.StringIO()) as output, user_warnings() as warned:
             history = loop_of(script, model, checkpoint=checkpoint)(
-                **resumable_arguments(script, stop, before_read),
-                callbacks=[spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence"),
+                **resumable_arguments(script, stop, before_read, made["body"]),
+                callbacks=callbacks,
+                max_steps=max_steps,
                 engine=script.engine,
                 max_block_steps=script.block,
                 record_steps=script.record_steps,
@@ -423,17 +475,22 @@ def compare_with_unbroken(script, stop, clock):
 
     unbroken, *_ = train()
     with tempfile.TemporaryDirectory() as folder:
-        every_steps = None if stop.cause == "source error" else stop.step
+        every_steps = None if stop.cause in ("source error", "budget") else stop.step
         ending = {"kill": Kill, "source error": Crash}.get(stop.cause)
         with (
             pytest.raises(ending) if ending else contextlib.nullcontext(),
             clock.racing(stop.is_slow),
         ):
-            assert "has diverged" in train(kerasloop.Checkpoint(folder, every_steps), stop.cause)[2]
+            checkpoint = kerasloop.Checkpoint(folder, every_steps)
+            if stop.cause == "budget":
+                train(checkpoint, max_steps=stop.step)
+            else:
+                assert "has diverged" in train(checkpoint, stop.cause)[2]
         checkpoint = kerasloop.Checkpoint(folder, replay=stop.replay)
+        warned_before = train(checkpoint, max_steps=stop.raised)[2] if stop.raised else ""
         resumed, output, warned = train(checkpoint, adapts=stop.adapts_again)
-    assert f"goes on from step {stop.step}." in output
-    assert not re.search("not (be )?exact|has changed", warned)
+    assert f"goes on from step {stop.raised or stop.step}." in output
+    assert not re.search("not (be )?exact|has changed|read ahead", warned_before + warned)
     starts_afresh = stop.replay == "none" and script.source not in ("arrays", "frames", "grain")
     assert ("starts afresh" in warned) == starts_afresh
     if starts_afresh:  # Other batches follow, but the epochs before are kept and the rest is run.

@@ -46,8 +46,9 @@ def on_paper(rates):
         lambda: SGD(schedules.CosineDecay(1.0, 5)),
         lambda: LossScaleOptimizer(SGD(0.5)),
         lambda: {"default": Update(SGD(0.5), every=2)},
+        lambda: SGD(0.5, gradient_accumulation_steps=3),
     ],
-    ids=["constant", "schedule", "scaled", "every"],
+    ids=["constant", "schedule", "scaled", "every", "accumulation"],
 )
 def test_the_losses_are_those_on_paper(optimizer, capsys):
     model = constant_model()
@@ -58,6 +59,17 @@ def test_the_losses_are_those_on_paper(optimizer, capsys):
     assert_close(sweep.losses, on_paper(sweep.rates))
     assert_close(values(model.optimizer.variables[:2]), before)
     assert capsys.readouterr().out == f"Suggested learning rate: {sweep.suggestion:.2g}\n"
+
+
+@pytest.mark.slow
+def test_accumulation_suggests_the_rate_of_one_large_batch():
+    def suggestion(batch_size, steps):
+        model = two_layers(optimizer=SGD(gradient_accumulation_steps=steps))
+        return find_learning_rate(
+            model, *regression(640), batch_size=batch_size, verbose=0
+        ).suggestion
+
+    assert suggestion(8, 4) == pytest.approx(suggestion(32, None))
 
 
 def stateful_model(optimizer):

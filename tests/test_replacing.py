@@ -72,12 +72,31 @@ def test_options_are_defaults_and_callbacks_add_up(tmp_path):
     model = kerasloop.replace_fit(
         two_layers(), max_steps=9, validation_data=SETS, callbacks=[always], **EAGER
     )
-    history = model.fit(X, Y, 4, validation_data=None, callbacks=once, checkpoint=tmp_path)
+    history = model.fit(X, Y, 4, callbacks=once, checkpoint=tmp_path)
     assert (saved_step(tmp_path), len(history.history["val_b_loss"])) == (9, 2)
     model.fit(X, Y, 4, max_steps=2)
     assert [len(calls.of("train_batch_end")) for calls in (always, once)] == [11, 9]
     kerasloop.replace_fit(model, **EAGER).fit(X, Y, 4)
     assert (int(model.optimizer.iterations), list(model.history.history)) == (17, ["loss"])
+
+
+def test_whatever_a_call_gives_wins_over_the_options(tmp_path):
+    options = {"validation_data": SETS, "validation_steps": {"a": 1}, "checkpoint": tmp_path}
+    model = kerasloop.replace_fit(two_layers(), **options, **EAGER)
+    found = model.fit(X, Y, validation_split=0.5, checkpoint=None).history
+    assert_close(found, two_layers().fit(X, Y, validation_split=0.5, verbose=0).history)
+    assert list(model.fit(X, Y, validation_data=None, checkpoint=None).history) == ["loss"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_none_that_an_overriding_fit_passes_on_does_not():
+    model = kerasloop.replace_fit(made(Scaling), validation_data=SETS, **EAGER)
+    assert "val_b_loss" in model.fit(X, Y).history
+
+
+@pytest.mark.parametrize("give", [kerasloop.mix_in, kerasloop.replace_fit])
+def test_completion_offers_the_new_methods(give):
+    assert {"fit_custom", "optimizers", "layers", "loss"} <= set(dir(give(made(keras.Model))))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from kerasloop.updates.group import OptimizerGroup
 from kerasloop.updates.optimizers import all_optimizers, members
 from kerasloop.utils.attributes import plain_numbers
 from kerasloop.utils.introspection import closed_over, is_overridden
+from kerasloop.utils.private import attribute
 
 CLASS = "class"
 _PLAIN = (bool, int, float, str, type(None))
@@ -69,20 +70,25 @@ def losses(model: keras.Model) -> dict[str, str]:
     return {name: _text(value) for name, value in losses.items()}
 
 
-def other_options(steps_per_epoch: Any, class_weight: Any, callbacks: list[Any]) -> dict[str, str]:
-    """Returns what else in a call decides the weights."""
-    steering = []
+def steering(model: keras.Model, callbacks: list[Any]) -> dict[str, str]:
+    """Returns the seed, and what sets the rates or stops the run."""
+    texts = []
     for callback in map(innermost, callbacks):
         if isinstance(callback, _STEERING):
             # A callback changes the sign of its `min_delta` as it runs.
             kept = _arguments(callback).items()
             options = {k: v for k, v in kept if k not in ("verbose", "min_delta", "best")}
-            steering.append(type(callback).__name__ + _text(options))
-    return {
-        "`steps_per_epoch`": _text(steps_per_epoch),
-        "`class_weight`": _text(class_weight),
-        "what sets the rate or stops the run": ", ".join(steering) or "no callback",
-    }
+            texts.append(type(callback).__name__ + _text(options))
+    found = {"what sets the rate or stops the run": ", ".join(texts) or "no callback"}
+    for index, optimizer in enumerate(with_rates(model)):
+        if rate(optimizer) is None:
+            found[f"the schedule of optimizer {index}"] = _text(attribute(optimizer, _keras.RATE))
+    seed = _keras.global_seed()
+    return found if seed is None else found | {"the seed": _text(seed)}
+
+
+def call_options(steps_per_epoch: Any, class_weight: Any) -> dict[str, str]:
+    return {"`steps_per_epoch`": _text(steps_per_epoch), "`class_weight`": _text(class_weight)}
 
 
 def model_numbers(model: keras.Model) -> dict[str, Any]:

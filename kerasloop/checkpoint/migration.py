@@ -42,7 +42,7 @@ def migrated(state: Any, version: int) -> schema.RunState:
 def _from_version_4(state: dict[str, Any]) -> dict[str, Any]:
     if settings := state["settings"]:
         weights = {"`class_weight`": settings["losses"].pop("`class_weight`")}
-        settings |= {"other_options": weights, "layers": None, "seed": None}
+        settings |= {"other_options": weights, "layers": None, "steering": {}}
     for worker in state["workers"]:
         worker |= {"callback_attributes": {}, "layer_attributes": {}}
         for inner in [worker["training"], *worker["validation"].values()]:

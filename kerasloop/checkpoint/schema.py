@@ -58,7 +58,7 @@ class Settings(TypedDict):
     losses: dict[str, str]
     other_options: dict[str, str]
     layers: list[dict[str, Any]] | None  # The flat config of each. None if they are not known.
-    seed: int | None  # That of `keras.utils.set_random_seed`.
+    steering: dict[str, str]  # The seed, schedules and such. Only a finished run compares them.
     training_arrays: int | None  # A checksum, if the data is arrays.
     validation_arrays: dict[SetName, int | None]
 

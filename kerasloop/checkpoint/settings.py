@@ -40,10 +40,12 @@ class ScriptSettings:
     def __init__(
         self,
         model: keras.Model,
-        other_options: dict[str, str],
         x: Source,
         sets: Mapping[SetName, Source],
         directory: pathlib.Path,
+        *,
+        call_options: dict[str, str],
+        callbacks: list[Any],
     ) -> None:
         self.directory = directory
         self._model = model
@@ -53,9 +55,9 @@ class ScriptSettings:
             "rates": [],
             "optimizer_options": descriptions.optimizer_options(model),
             "losses": descriptions.losses(model),
-            "other_options": other_options | self._asked(model, descriptions.model_numbers),
+            "other_options": call_options | self._asked(model, descriptions.model_numbers),
             "layers": None,
-            "seed": _keras.global_seed(),
+            "steering": descriptions.steering(model, callbacks),
             "training_arrays": x.checksum(),
             "validation_arrays": {name: source.checksum() for name, source in sets.items()},
         }
@@ -101,8 +103,7 @@ class ScriptSettings:
             for optimizer, before, rate in rates
             if before is not None and rate is not None and before != rate
         ]
-        if None not in (saved["seed"], now["seed"]):
-            edits += _differences({"the seed": saved["seed"]}, {"the seed": now["seed"]})
+        edits += _differences(saved["steering"], now["steering"])
         if added := now["validation_arrays"].keys() - saved["validation_arrays"].keys():
             edits.append(f"the run has no validation set {listed(added)}")
         edits += [f"{name} begins with another batch" for name in streams]

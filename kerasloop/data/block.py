@@ -21,7 +21,7 @@ class Leaders(NamedTuple):
     """The members of a `Zip` with which its pass may end. Their rows weigh a batch in the logs."""
 
     # Each with the rows that weigh 1, and its own leaders if it is a `Zip` too.
-    members: tuple[tuple[str, int, Any], ...]
+    members: tuple[tuple[str, float, Any], ...]
     is_shortest: bool  # Then the emptiest of their batches counts, and otherwise the fullest.
 
 

@@ -55,7 +55,7 @@ class StreamSource(Source):
         self.uses_model = refers_to_model(data)
         self._rules = rules
         self._empty_batches = 0  # In a row.
-        self._rows_match = rules.rows_match
+        self._inputs_match = True  # In their rows, in every batch so far.
         self._iterator: Iterator[Any] | None = None
         self._structure: Structure = None
         self._first_length = length
@@ -275,8 +275,8 @@ class StreamSource(Source):
         count = leaf_count(parts[0])
         inputs, others = _row_counts(spec.shapes[:count]), _row_counts(spec.shapes[count:])
         # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
-        self._rows_match &= len(inputs) == 1
-        if self._rows_match and others - inputs:
+        self._inputs_match &= len(inputs) == 1
+        if self._inputs_match and others - inputs:
             raise ValueError(
                 f"Targets and weights need as many rows as the inputs, but {self._where()} has "
                 f"{inputs.pop()} rows of inputs and {sorted(others)} of the others."

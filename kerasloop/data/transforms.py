@@ -20,8 +20,9 @@ def dense_targets(block: Block) -> Block:
         return block
     columns, dtypes = list(block.columns), list(spec.dtypes)
     for index in range(leaf_count(spec.structure[2][0]), len(columns)):
-        if hasattr(columns[index][0], "indices"):
-            dense = keras.ops.convert_to_tensor(columns[index][0], sparse=False)
+        if hasattr(leaf := columns[index][0], "indices"):
+            is_torch = hasattr(leaf, "to_dense")  # There Keras has no sparse tensors.
+            dense = leaf.to_dense() if is_torch else keras.ops.convert_to_tensor(leaf, sparse=False)
             columns[index] = keras.ops.convert_to_numpy(dense)[None]
             dtypes[index] = columns[index].dtype
     spec = dataclasses.replace(spec, dtypes=tuple(dtypes), most_batches=1)

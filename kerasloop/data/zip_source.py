@@ -152,11 +152,11 @@ class ZipSource(Source):
 
     def _leading(self, parts: Mapping[str, BlockSlice]) -> Leaders:
         """Members that may yet lead weigh by how full their batches are, to be comparable."""
-        members = []
-        for key in self.leaders:
-            spec = parts[key].block.spec
-            full = self._first_rows.setdefault(key, spec.rows or 1)
-            members.append((key, full if len(self._first_leaders) > 1 else 1, spec.leaders))
+        full = self._first_rows = self._first_rows or {
+            key: part.block.spec.rows or 1 for key, part in parts.items()
+        }
+        base = full[self._first_leaders[0]]
+        members = [(key, full[key] / base, parts[key].block.spec.leaders) for key in self.leaders]
         return Leaders(tuple(members), self._until == SHORTEST)
 
     def _next_of(self, key: str, count: int, seconds: float, restarts: bool) -> BlockSlice | None:

@@ -5,7 +5,7 @@ import functools
 import keras
 
 from kerasloop.arguments import Arguments
-from kerasloop.checkpoint.descriptions import other_options
+from kerasloop.checkpoint.descriptions import call_options
 from kerasloop.checkpoint.settings import ScriptSettings
 from kerasloop.data.transforms import ClassWeights
 from kerasloop.diagnostics.stopwatch import READING, SAVING
@@ -70,8 +70,10 @@ def _begun_loop(assembly: Assembly, arguments: Arguments) -> OuterLoop:
     saver = saved = folder = None
     if options := arguments.checkpoint:
         folder = options.directory.resolve()
-        others = other_options(arguments.steps_per_epoch, class_weight, callbacks.given)
-        script = ScriptSettings(mixin.model, others, source, set_sources, folder)
+        given = call_options(arguments.steps_per_epoch, class_weight)
+        script = ScriptSettings(
+            mixin.model, source, set_sources, folder, call_options=given, callbacks=callbacks.given
+        )
         cleanup.callback(script.close)
         sources = training, validation, callbacks, monitor.record
         saver = Saver(options, script, mixin, *sources, cluster, stopwatch)

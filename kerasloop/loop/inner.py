@@ -111,7 +111,7 @@ class InnerLoop:
         self._announce(step, hooks)
         # That read may have shown that the source uses the model.
         may_read_ahead = not (in_lockstep or (feed.uses_model and len(feed.buffer) == 1))
-        if not (may_read_ahead or self.runner.runs_python):
+        if feed.source.runs_user_code and not (may_read_ahead or self.runner.runs_python):
             batches = batches.alone()
         made = self._make_steps(step, batches, hooks.halts_on_nan, max_steps * may_read_ahead)
         if may_read_ahead and feed.uses_model and self._reading == READING:

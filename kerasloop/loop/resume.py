@@ -23,6 +23,7 @@ from kerasloop.loop.leftovers import take_leftovers
 from kerasloop.loop.outer import OuterLoop
 from kerasloop.loop.progress import Progress
 from kerasloop.loop.saver import Saver
+from kerasloop.updates.plain_numbers import keeping_numbers
 from kerasloop.updates.variables import preserved
 from kerasloop.utils.checks import warn
 
@@ -53,7 +54,7 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     check(_comparable(feed, feed.signature(), state["data"], script), state["data"])
 
     # 3. Make every variable that the checkpoint will fill, and refuse that of another model.
-    with loop.stopwatch.timing(COMPILING):
+    with loop.stopwatch.timing(COMPILING), keeping_numbers(model):
         runner.build(block)
         if not (runner.runs_python and model.built):
             runner.dry_run(block)
@@ -61,7 +62,8 @@ def resume(loop: OuterLoop, saver: Saver, saved: Saved) -> None:
     signature.build_optimizers(model, state["optimizers"])
     check(signature.of_optimizers(model), state["optimizers"])
     if runner.runs_python and saver.variables.lacks_any(worker["variables"]):
-        runner.dry_run(block)
+        with keeping_numbers(model):
+            runner.dry_run(block)
     generators_after_first_batch = randomness.capture()
 
     # 4. Notice edits to the script, before a callback can change a rate.

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -36,18 +36,28 @@ def changed_since(before: Numbers) -> list[tuple[keras.Layer, str]]:
     ]
 
 
+def snapshot(model: keras.Model) -> Callable[[], None]:
+    """Returns a call that puts the numbers back. A flag that may mark new weights stays set."""
+    before, count = numbers_of(model), len(model.weights)
+
+    def restore() -> None:
+        for layer, name in changed_since(before):
+            old = _earlier(before, layer, name)
+            may_mark = isinstance(old, bool) and len(model.weights) > count
+            if isinstance(old, numbers.Number) and not may_mark:
+                attributes.assign(layer, {(name,): old})
+
+    return restore
+
+
 @contextlib.contextmanager
 def keeping_numbers(model: keras.Model) -> Iterator[None]:
-    """Surrounds calls that are no part of a run. A flag that marks new weights must stay set."""
-    before, count = numbers_of(model), len(model.weights)
+    """Surrounds calls that are no part of a run."""
+    restore = snapshot(model)
     try:
         yield
     finally:
-        kinds = numbers.Number if len(model.weights) == count else ()
-        for layer, name in changed_since(before):
-            old = _earlier(before, layer, name)
-            if isinstance(old, kinds if isinstance(old, bool) else numbers.Number):
-                attributes.assign(layer, {(name,): old})
+        restore()
 
 
 @contextlib.contextmanager

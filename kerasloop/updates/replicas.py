@@ -50,7 +50,7 @@ class Shard:
 def _rows(data: Any, leaders: Leaders | None) -> Any:
     # A step of the user's may pass on another batch than the one that it got.
     if leaders and isinstance(data, dict) and all(key in data for key, _, _ in leaders.members):
-        each = [_rows(data[key], inner) / unit for key, unit, inner in leaders.members]
+        each = [ops.divide(_rows(data[key], inner), unit) for key, unit, inner in leaders.members]
         return functools.reduce(ops.minimum if leaders.is_shortest else ops.maximum, each)
     leaves = (leaf for leaf in keras.tree.flatten(data) if leaf is not None)
     return backend().row_count(next(leaf for leaf in leaves if leaf.shape != ()))

@@ -1,6 +1,9 @@
 """What becomes of the files of callbacks at a resume."""
 
+import contextlib
 import csv
+import resource
+import signal
 
 import keras
 import pytest
@@ -12,6 +15,7 @@ from helpers import (
     needs_keras,
     raising,
     regression,
+    saved_steps,
     targets,
     two_layers,
 )
@@ -57,6 +61,50 @@ def test_a_lost_file_gets_its_rows_back(tmp_path, append):
     (tmp_path / "log.csv").unlink()
     logged(tmp_path, "a", 1, 2, append=append)
     assert (tmp_path / "log.csv").read_bytes() == text
+
+
+@pytest.mark.parametrize("cut", [1, 5, 9])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_row_that_a_kill_has_torn_is_written_once(tmp_path, cut, is_saved):
+    with pytest.raises(Kill):
+        logged(tmp_path, "a", 3, 4, raising(Kill, *[(2, "on_epoch_end"), (3,)][is_saved]))
+    (tmp_path / "log.csv").write_bytes((tmp_path / "log.csv").read_bytes()[:-cut])
+    assert logged(tmp_path, "a", 3, 4) == [(epoch, 9) for epoch in range(4)]
+
+
+def test_the_last_row_of_another_writer_needs_no_line_end(tmp_path):
+    (tmp_path / "log.csv").write_text("epoch,loss\n7,0.5")
+    assert logged(tmp_path, "a", 1, 1) == [(7, 0.5), (0, 1)]
+
+
+@contextlib.contextmanager
+def disk_full_at(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_full_disk_leaves_the_old_rows_when_a_column_is_added(tmp_path):
+    text = "epoch,old\n" + "".join(f"{epoch},0.5\n" for epoch in range(1000))
+    (path := tmp_path / "log.csv").write_text(text)
+    model, logger = constant_model(), builtin.CSVLogger(path, append=True)
+    with disk_full_at(2048):
+        model.fit_custom(*targets(1), callbacks=[logger], **EAGER)
+    assert (path.read_text(), list(tmp_path.iterdir())) == (text, [path])
+
+
+def test_and_the_model_that_was_saved_before(tmp_path):
+    model, saver = two_layers(), builtin.ModelCheckpoint(path := tmp_path / "model.keras")
+    model.fit_custom(X, Y, callbacks=[saver], **EAGER)
+    with disk_full_at(2048):
+        model.fit_custom(X, Y, callbacks=[saver], **EAGER)
+    assert (saved_steps(path), list(tmp_path.iterdir())) == (1, [path])
 
 
 def test_a_name_that_is_not_ascii_resumes_where_files_are_not_utf_8(tmp_path, monkeypatch):

@@ -140,18 +140,23 @@ class Hoarding(runs.Stateful):
         np.ma.masked_equal([1, 2], 2),
         np.zeros(1, [("a", "i4")]),
         pd.Series([1]),
+        ROOT,
     ],
     ids=lambda state: type(state).__name__,
 )
-def test_the_first_save_refuses_a_state_that_would_come_back_as_another_type(tmp_path, state):
+def test_a_state_that_would_come_back_as_another_type_is_refused_before_any_step(tmp_path, state):
+    model = Tape()
     with pytest.raises(TypeError, match=r"Holder.state_dict\(\)\['held'\], a "):
-        Tape().fit_custom(counting(1), callbacks=[Holder(state)], checkpoint=tmp_path, **EAGER)
-    assert saves(tmp_path) == []
+        model.fit_custom(counting(1), callbacks=[Holder(state)], checkpoint=tmp_path, **EAGER)
+    assert (model.trained(), saves(tmp_path)) == ([], [])
 
 
-def test_that_holds_for_a_source_too(tmp_path):
-    with pytest.raises(TypeError, match=r"x.state_dict\(\)\['seen'\], a Series"):
-        Tape().fit_custom(Hoarding(), max_steps=1, checkpoint=tmp_path, **EAGER)
+@pytest.mark.parametrize("argument", ["x", "validation_data"])
+def test_that_holds_for_a_source_too(tmp_path, argument):
+    model, data = Tape(), {"x": counting(), argument: Hoarding(), "validation_steps": 1}
+    with pytest.raises(TypeError, match=rf"{argument}.state_dict\(\)\['seen'\], a Series"):
+        model.fit_custom(**data, max_steps=1, checkpoint=tmp_path, **EAGER)
+    assert model.trained() == []
 
 
 def test_a_state_may_need_what_the_end_of_an_epoch_sets(tmp_path):
@@ -244,8 +249,21 @@ def test_format_4_resumes_a_step_record(tmp_path):
     calls = Calls()
     with user_warnings() as warned:
         steps, expected = runs.recorded(tmp_path, 8200, calls)
-    assert (calls.of("train_batch_end"), warned) == ([], [])
+    assert calls.of("train_batch_end") == []
+    assert ["trains nothing" in text for text in warned] == [True]
     assert_close(steps, expected)
+
+
+@only_on("tensorflow")
+@needs_keras("3.15")
+def test_format_5_resumes_a_paused_epoch_and_plain_attributes(tmp_path):
+    """Made by `runs.annealed(folder, max_steps=4)`. Never make it again."""
+    shutil.copytree(FIXTURES / "format-5", tmp_path, dirs_exist_ok=True)
+    calls = Calls()
+    with user_warnings() as warned:
+        result = runs.annealed(tmp_path, calls, epochs=3)
+    assert (len(calls.of("train_batch_end")), warned) == (5, [])
+    assert_close(result, runs.annealed(None, epochs=3), tolerance=1e-4)
 
 
 @only_on("tensorflow")

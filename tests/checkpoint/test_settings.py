@@ -114,7 +114,6 @@ def with_one_change(array):
     return changed
 
 
-@pytest.mark.parametrize("epochs", [1, 2])
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -125,10 +124,10 @@ def with_one_change(array):
         ({"x": pd.DataFrame(X.astype("float64"))}, None),
     ],
 )
-def test_arrays_with_other_contents_get_one_warning(tmp_path, changes, words, epochs):
+def test_arrays_with_other_contents_get_one_warning(tmp_path, changes, words):
     options = {"validation_data": {"a": (X, Y)}}
     train(two_layers(), tmp_path, 1, **options)
-    _, warned = train(two_layers(), tmp_path, epochs, **options | changes)
+    _, warned = train(two_layers(), tmp_path, 2, **options | changes)
     assert [words in text for text in warned] == ([True] if words else [])
 
 

@@ -78,8 +78,8 @@ def test_a_damaged_checkpoint_is_skipped_and_all_damaged_is_an_error(tmp_path, n
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     train(tmp_path, 2)
     manifest = saves(tmp_path)[-1] / "manifest.json"
-    manifest.write_text(json.dumps({"format": 5}))
-    with pytest.raises(ValueError, match=r"format version 5.* Upgrade kerasloop"):
+    manifest.write_text(json.dumps({"format": 99}))
+    with pytest.raises(ValueError, match=r"format version 99.* Upgrade kerasloop"):
         train(tmp_path, 3)
     assert manifest.exists()
 

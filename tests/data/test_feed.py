@@ -10,7 +10,10 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    ENGINES,
     Calls,
+    Listed,
+    SlowTape,
     Tape,
     after_step,
     call_in_step,
@@ -139,6 +142,35 @@ def test_batches_read_ahead_of_an_early_stop_go_to_the_next_call(tape):
     assert tape.trained() == list(range(40))
 
 
+@only_on("tensorflow", "jax")  # On PyTorch no source is read ahead.
+@pytest.mark.parametrize("make", [iter, lambda batches: map(tuple, batches)])
+def test_each_iterator_keeps_its_own_for_any_model(make):
+    drawn, models = [], [SlowTape(), SlowTape()]
+    first, second = make(counting(12, drawn)), make(counting(12))
+    stop = after_step(lambda batch: setattr(models[0], "stop_training", batch >= 2))
+    stop.async_safe = True
+    with user_warnings():  # The stop may come a step late.
+        for batches in (first, second):
+            models[0].fit_custom(batches, callbacks=[stop], max_block_steps=2, verbose=0)
+    before = models[0].trained()[: models[0].trained().index(0, 1)]
+    assert len(drawn) > len(before)
+    models[1].fit_custom(first, verbose=0)
+    assert before + models[1].trained() == list(range(12))
+
+
+@only_on("tensorflow", "torch")  # JAX takes any label.
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_next_call_begins_after_the_batch_at_which_a_step_failed(engine):
+    model = kerasloop.mix_in(keras.Sequential([keras.Input((1,)), layers.Dense(2, "softmax")]))
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    batches = ((np.ones((1, 1)), np.array([9 * (index == 30)])) for index in range(50))
+    with pytest.raises(Exception, match="Raised at batch 30 of"):
+        model.fit_custom(batches, engine=engine, verbose=0)
+    model.optimizer.iterations.assign(0)
+    model.fit_custom(batches, engine=engine, verbose=0)
+    assert int(model.optimizer.iterations) == 19
+
+
 def test_building_the_model_loses_no_batch():
     model, drawn = kerasloop.mix_in(keras.Sequential([layers.Dense(1)])), []
     model.compile("sgd", "mse")
@@ -253,6 +285,56 @@ def test_the_hooks_of_a_source_fire_once_a_pass_and_after_its_last_step(tape, st
 def test_an_empty_batch_is_skipped(tape):
     tape.fit_custom(iter([numbered(0), numbered(1), numbered(9, rows=0), numbered(2)]), verbose=0)
     assert tape.trained() == [0, 1, 2]
+
+
+def test_endless_empty_batches_are_refused(tape):
+    with pytest.raises(ValueError, match="1000 batches in a row that have no rows"):
+        tape.fit_custom(itertools.repeat(numbered(0, rows=0)), max_time=1, verbose=0)
+
+
+def test_a_graph_without_edges_is_no_empty_batch():
+    class Silent(kerasloop.CustomFitModel, keras.Model):
+        def build(self, _):
+            self.w = self.add_weight((1, 1), "zeros")
+
+        def call(self, graph):
+            return self.w * keras.ops.sum(graph["nodes"])
+
+    graphs = [{"nodes": np.ones((3, 1)), "edges": np.ones((n, 2))} for n in (2, 3, 0)]
+    data = Listed([(x, np.full((1, 1), y)) for x, y in zip(graphs, [1.0, 1.0, 4.0], strict=True)])
+    model = Silent()
+    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=["mae"])
+    history = model.fit_custom(data, shuffle=False, verbose=0)
+    assert (int(model.optimizer.iterations), history.history["mae"]) == (3, [2])
+
+
+class Sampler:
+    """Notes its epochs, and does not know its length."""
+
+    def __init__(self, items):
+        self.items, self.epochs = items, []
+
+    def __iter__(self):
+        return iter(self.items)
+
+    def __len__(self):
+        raise ValueError("The length is not known.")
+
+    def set_epoch(self, epoch):
+        self.epochs.append(epoch)
+
+
+@pytest.mark.parametrize("argument", ["sampler", "batch_sampler"])
+def test_a_loaders_sampler_is_told_the_epoch(tape, tmp_path, argument):
+    def train(**options):
+        sampler = Sampler([0, 1] if argument == "sampler" else [[0], [1]])
+        loader = torch.utils.data.DataLoader(torch.ones(2, 1), **{argument: sampler})
+        history = tape.fit_custom(loader, checkpoint=tmp_path, verbose=0, **options)
+        return sampler.epochs, history.params["steps"]
+
+    torch = pytest.importorskip("torch")
+    assert train(initial_epoch=2, epochs=4) == ([2, 3], None)
+    assert train(epochs=5)[0] == [2, 3, 4]
 
 
 def test_steps_per_execution_never_overruns_the_epoch():

@@ -10,11 +10,14 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from helpers import (
     BACKEND,
     EAGER,
+    Listed,
     Tape,
     assert_close,
+    constant_model,
     only_on,
     regression,
     run_python,
@@ -74,8 +77,6 @@ def test_ids_that_must_become_floats_are_warned_of():
         batches_from(frame)
     with pytest.warns(UserWarning, match="integers in one array lose digits"):
         batches_from(np.array([[0.5, 20_000_001]], object))
-    with pytest.warns(UserWarning, match="float64 values of the training data lose digits"):
-        assert batches_from(iter([IDS.astype(float)]))[0].dtype == "float32"
     with user_warnings() as warned:
         batches_from(frame[["price", "count"]])
         batches_from(iter([X.astype(float)]))
@@ -92,14 +93,27 @@ def test_a_streams_float64_reaches_kerass_custom_step_as_it_is():
         assert model.fit_custom(iter([batch]), **EAGER).history["loss"] == [0]
 
 
-def test_a_metric_of_the_users_own_gets_floatx():
-    class Gap(keras.metrics.Mean):
-        def update_state(self, y, y_pred, sample_weight=None):
-            super().update_state(abs(y - y_pred))
+def test_a_streams_float64_reaches_a_custom_step_as_in_fit():
+    model = Keeping(run_eagerly=True)
+    model.fit((batch for batch in [(IDS.astype(float),)] * 3), steps_per_epoch=1, verbose=0)
+    with user_warnings() as warned:
+        (found,) = batches_from(iter([(IDS.astype(float),)]))[0]
+    assert (found.dtype, found.tolist()) == (
+        model.batches[-1][0].dtype,
+        model.batches[-1][0].tolist(),
+    )
+    assert ["lose digits" in text for text in warned] == [True] * (BACKEND != "tensorflow")
 
-    model = two_layers(metrics=[Gap(name="gap"), "mae"])
-    logs = model.fit_custom(iter([(X, Y.astype(float))]), **EAGER).history
-    assert_close(logs["gap"], logs["mae"])
+
+def test_an_updates_loss_gets_floatx_on_every_backend():
+    def loss(model, data, training):
+        return keras.ops.mean(abs(model(data[0]) - data[1]))
+
+    found = []
+    for y in (Y, Y.astype(float)):
+        model = two_layers(optimizer={"default": kerasloop.Update("sgd", loss=loss)})
+        found.append(model.fit_custom(iter([(X, y)]), **EAGER))
+    assert_close(*found, tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -253,3 +267,60 @@ def test_a_pydataset_of_bare_arrays_gives_a_step_what_fit_does():
     model.fit(Bare(), verbose=0)
     assert_close(batches_from(Bare()), model.batches)
     assert isinstance(model.batches[0], tuple | list)
+
+
+def test_an_updates_loss_gets_that_too():
+    def loss(model, data, training):
+        (x,) = data
+        return keras.ops.mean(model(x))
+
+    models = [two_layers(optimizer={"default": kerasloop.Update("sgd", loss=loss)}) for _ in "ab"]
+    models[0].fit(Listed([X]), verbose=0)
+    models[1].fit_custom(Listed([X]), **EAGER)
+    assert_close(*models)
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_masked_value_is_refused_and_a_mask_that_hides_nothing_is_not(is_stream):
+    def train(y):
+        data = [iter([(np.ones((3, 1)), y)])] if is_stream else [np.ones((3, 1)), y]
+        return constant_model().fit_custom(*data, **EAGER).history["loss"]
+
+    with pytest.raises(ValueError, match="mask, which hides a value at row 2"):
+        train(np.ma.masked_equal([1.0, 1.0, -9999.0], -9999))
+    assert train(np.ma.masked_equal([1.0, 1.0, 1.0], -9999)) == [1]
+
+
+@pytest.mark.parametrize("cells", [[3, None, 5], [0.5, None, 1.0], [[1], [None], [2]]])
+def test_a_null_of_polars_is_named_with_its_column(cells):
+    frame = pytest.importorskip("polars").DataFrame({"fine": [1, 2, 3], "user": cells})
+    for data in (frame, frame["user"], iter([frame])):
+        with pytest.raises(ValueError, match="column 'user' has a missing value at row 1"):
+            batches_from(data)
+
+
+def test_so_is_one_of_arrow():
+    table = pytest.importorskip("pyarrow").table({"user": [3, None, 5]})
+    with pytest.raises(ValueError, match="column 'user' has a missing value at row 1"):
+        batches_from(table)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("cells", [list, np.ndarray.tolist])
+def test_a_column_may_have_a_vector_in_each_cell(library, cells):
+    make = pytest.importorskip(library).DataFrame
+    alone, mixed = make({"v": cells(X)}), make({"a": X[:, 0], "v": cells(X[:, 1:])})
+    for data in (alone, alone["v"], mixed, iter([mixed])):
+        assert_close(np.concatenate(batches_from(data)), X)
+    with pytest.raises(ValueError, match=r"column 'v' holds the shape \(1,\) at row 1"):
+        batches_from(make({"v": [[1.0, 2.0], [3.0]]}))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_sparse_targets_train_like_dense_ones(is_stream):
+    y = np.where(Y > 0, Y, 0)
+    sparse, options = scipy.sparse.csr_matrix(y), {"batch_size": 12, "shuffle": False, "verbose": 0}
+    stream = [lambda: [(X[:12], sparse[:12]), (X[12:], sparse[12:])]]
+    models = [two_layers(metrics=["mae"]) for _ in "ab"]
+    found = models[0].fit_custom(*(stream if is_stream else (X, sparse)), **options)
+    assert_close([found, models[0]], [models[1].fit(X, y, **options), models[1]])

@@ -10,13 +10,13 @@ import pytest
 from helpers import (
     BACKEND,
     EAGER,
-    Calls,
     SlowTape,
     Tape,
     after_step,
     constant_model,
     counting,
     numbered,
+    only_on,
     targets,
     user_warnings,
 )
@@ -111,14 +111,12 @@ if BACKEND == "tensorflow":
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("async_safe", [False, True])
 @pytest.mark.parametrize("hook", ["on_train_batch_begin", "on_train_batch_end"])
 @pytest.mark.parametrize("module", DRAWS)
-def test_a_source_and_a_hook_take_turns_at_a_global_generator(module, hook, async_safe):
+def test_a_source_and_a_hook_take_turns_at_a_global_generator(module, hook):
     draw, model = DRAWS[module], Tape()
     model.fit_custom(counting(9), verbose=0)
     callback = keras.callbacks.LambdaCallback(**{hook: lambda *_, **__: draw()})
-    callback.async_safe = async_safe
     keras.utils.set_random_seed(0)
     with user_warnings() as warned:
         batches = (numbered(draw()) for _ in itertools.count())
@@ -140,19 +138,22 @@ def test_so_do_a_source_and_an_eager_step():
     assert model.trained() == np.random.RandomState(0).randint(1000, size=60)[::2].tolist()
 
 
-def test_a_hook_that_begins_to_draw_after_reading_ahead_gets_one_warning():
-    batches = (numbered(np.random.randint(9)) for _ in range(30))
-    hook = after_step(lambda batch: batch > 5 and np.random.random())
-    with user_warnings() as warned:
-        Tape().fit_custom(batches, callbacks=[hook], verbose=0)
-    assert len(warned) == 1
-    assert "`np.random`" in warned[0]
+def test_they_take_turns_also_if_the_hook_begins_late():
+    model, hook = Tape(), after_step(lambda batch: batch > 5 and np.random.randint(1000))
+    np.random.seed(0)
+    batches = (numbered(np.random.randint(1000)) for _ in range(12))
+    model.fit_custom(batches, callbacks=[hook], verbose=0)
+    numbers = np.random.RandomState(0).randint(1000, size=17).tolist()
+    assert model.trained() == numbers[:7] + numbers[8::2]
 
 
-def test_a_source_is_still_read_ahead_of_hooks_that_leave_its_generator_alone():
-    drawn, leads = [], []
-    batches = (np.random.random((2, 1)) for _ in counting(9, drawn))
-    hook = after_step(lambda batch: leads.append(len(drawn) - batch - 1) or random.random())
-    with user_warnings() as warned:
-        SlowTape().fit_custom(batches, callbacks=[hook, Calls()], verbose=0)
-    assert (max(leads) > 0, warned) == (True, [])
+@only_on("tensorflow", "jax")  # PyTorch runs Python at each step.
+def test_a_source_is_read_ahead_of_an_async_safe_hook_whose_draws_leave_it_alone():
+    drawn, leads, model = [], [], SlowTape()
+    batches = (numbered(np.random.randint(1000)) for _ in counting(9, drawn))
+    hook = after_step(lambda batch: leads.append(len(drawn) - batch - 1) or np.random.random())
+    hook.async_safe = True
+    np.random.seed(0)
+    model.fit_custom(batches, callbacks=[hook], verbose=0)
+    assert model.trained() == np.random.RandomState(0).randint(1000, size=9).tolist()
+    assert max(leads) > 0

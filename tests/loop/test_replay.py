@@ -98,12 +98,15 @@ def test_a_replay_that_turns_out_slow_skips_the_passes_that_are_left(tmp_path, c
 
 
 @pytest.mark.parametrize("replay", ["auto", "all", "none"])
-def test_a_finished_run_reads_one_batch(tmp_path, clock, replay):
+def test_a_finished_run_reads_one_batch_of_each_source(tmp_path, clock, replay):
+    def call():
+        options = {"validation_data": Augmenting(read), "epochs": 3}
+        *found, warned = train(generator_function, read, checkpoint, **options)
+        return found, np.random.random(), ["trains nothing" in text for text in warned]
+
     read, checkpoint = Reads(clock, 0), Checkpoint(tmp_path, replay=replay)
-    options = {"validation_data": Augmenting(read), "epochs": 3}
-    first = train(generator_function, read, checkpoint, **options), np.random.random()
-    assert (train(generator_function, read, checkpoint, **options), np.random.random()) == first
-    assert read.count == 1
+    assert (*call()[:2], [True]) == call()
+    assert read.count == (1 if replay == "none" else 2)
 
 
 def test_a_finished_call_leaves_an_iterator_to_the_next_one(tmp_path):
@@ -113,7 +116,8 @@ def test_a_finished_call_leaves_an_iterator_to_the_next_one(tmp_path):
     with user_warnings() as warned:
         for epochs in (2, 3, 3, 4):
             model.fit_custom(batches, epochs=epochs, **options)
-    assert (model.trained(), warned) == (list(range(12)), [])
+    assert model.trained() == list(range(12))
+    assert ["trains nothing" in text for text in warned] == [True, True]
 
 
 def test_with_no_replay_the_data_starts_afresh_and_the_call_says_so_once(tmp_path, clock):
@@ -175,12 +179,13 @@ def hugging_face(shuffles):
     return rows.batch(4).with_format("numpy")
 
 
-def stateful_loader(workers):
+def stateful_loader(workers, seed=None):
     torch = pytest.importorskip("torch")
     loaders = pytest.importorskip("torchdata.stateful_dataloader")
     torch.manual_seed(0)
     rows = torch.utils.data.TensorDataset(torch.arange(31.0)[:, None])
-    return loaders.StatefulDataLoader(rows, 4, shuffle=True, num_workers=workers)
+    own = seed and torch.Generator().manual_seed(seed)
+    return loaders.StatefulDataLoader(rows, 4, shuffle=True, num_workers=workers, generator=own)
 
 
 def after_kills(folder, make, stops):
@@ -209,11 +214,12 @@ def after_kills(folder, make, stops):
     ("make", "stops"),
     [
         (lambda: hugging_face(shuffles=False), [5, 8, 13, 23]),
-        (lambda: hugging_face(shuffles=True), [8, 24]),
+        (lambda: hugging_face(shuffles=True), [5, 8, 13, 24]),
         (lambda: stateful_loader(workers=0), [5, 8, 13, 23]),
         (lambda: stateful_loader(workers=1), [13, 24]),
+        (lambda: stateful_loader(workers=0, seed=1), [5, 8, 13]),
     ],
-    ids=["datasets", "shuffled datasets", "torchdata", "torchdata with a worker"],
+    ids=["datasets", "shuffled datasets", "torchdata", "with a worker", "with a generator"],
 )
 def test_the_sources_of_other_libraries_resume_exactly(tmp_path, make, stops):
     resumed, warned = after_kills(tmp_path, make, stops)
@@ -252,13 +258,19 @@ def test_shuffled_torchdata_loaders_go_on_from_the_end_of_an_epoch(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_shuffle_buffer_that_hugging_face_does_not_save_gets_a_warning_and_a_cure(tmp_path):
-    def make():
-        return hugging_face(shuffles=True)
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_hugging_face_stream_in_a_stateful_loader_has_whole_passes(tmp_path, shuffles):
+    def train(checkpoint, **options):
+        loaders = pytest.importorskip("torchdata.stateful_dataloader")
+        model, data = Tape(), loaders.StatefulDataLoader(hugging_face(shuffles), batch_size=None)
+        with user_warnings() as warned:
+            history = model.fit_custom(data, checkpoint=checkpoint, **options, **EAGER)
+        return model.trained(), history.history["steps"], warned
 
-    _, warned = after_kills(tmp_path / "loaded", make, [5])
-    assert "`lambda: dataset`" in warned[0]
-    assert after_kills(tmp_path / "read", lambda: make, [5]) == after_kills(None, lambda: make, [])
+    train(tmp_path, epochs=1)
+    train(tmp_path, max_steps=11)
+    resumed = train(tmp_path, epochs=3)
+    assert (resumed[1:], resumed) == (([8, 16, 24], []), train(None, epochs=3))
 
 
 def test_a_loaded_state_that_cuts_every_pass_short_gets_a_warning(tmp_path):

@@ -26,8 +26,10 @@ from helpers import (
     raising,
     regression,
     run_python,
+    saved_step,
     saved_steps,
     scalars,
+    seed_everything,
     targets,
     two_layers,
     user_warnings,
@@ -207,6 +209,46 @@ def test_a_source_with_state_may_share_a_generator_with_an_epoch_callback(tmp_pa
     assert train(2, tmp_path) == train(2, None)
 
 
+def test_so_may_one_that_is_replayed(tmp_path):
+    def train(epochs, folder):
+        keras.utils.set_random_seed(0)
+        model, hook = Tape(), keras.callbacks.Callback()
+        hook.on_epoch_end = lambda *_: np.random.random()
+        options = {"epochs": epochs, "callbacks": [hook], "checkpoint": folder, **EAGER}
+        with user_warnings() as warned:
+            model.fit_custom(lambda: map(numbered, np.random.permutation(99)[:3]), **options)
+        return model.trained(), warned
+
+    train(2, tmp_path)
+    assert train(4, tmp_path) == train(4, None)
+
+
+class Drawing(runs.Stateful):
+    def __next__(self):
+        x, y = super().__next__()
+        return x, y + keras.ops.convert_to_numpy(keras.random.normal((4, 1)))
+
+
+class Varying(runs.Stateful):
+    def __next__(self):
+        rows = self.rng.integers(1, 30)
+        return self.rng.normal(size=(rows, 3)), np.ones((rows, 1))
+
+
+@pytest.mark.parametrize("make", [Drawing, Varying])
+def test_a_source_with_state_may_draw_from_keras_or_vary_in_rows(tmp_path, make):
+    def train(epochs, folder, seed=0):
+        seed_everything()
+        source = make()
+        source.rng = np.random.default_rng(seed)
+        model, options = two_layers(), {"epochs": epochs, "checkpoint": folder, **EAGER}
+        with user_warnings() as warned:
+            return model.fit_custom(source, steps_per_epoch=3, **options).history, warned
+
+    train(1, tmp_path)
+    assert train(2, tmp_path, seed=1) == train(2, None)
+
+
 def losses_by_epoch(*losses):
     return {"validation_data": (targets(loss**0.5) for loss in losses), "validation_steps": 1}
 
@@ -303,7 +345,7 @@ def test_step_counters_and_a_users_callback_state_go_on(tmp_path):
 
 
 def test_max_steps_counts_the_steps_before_a_resume(tmp_path, capsys):
-    for budget, epochs in [(6, [4, 6]), (6, [4, 6]), (11, [4, 6, 10, 11])]:
+    for budget, epochs in [(6, [4, 6]), (6, [4, 6]), (11, [4, 8, 11])]:
         model = Tape()
         history = model.fit_custom(
             counting(), steps_per_epoch=4, max_steps=budget, checkpoint=tmp_path
@@ -337,14 +379,23 @@ def test_every_seconds(tmp_path, clock):
     assert calls.of("train_batch_end")[0][0] == 6
 
 
+def late_interrupter(at):
+    """Unlike any other batch hook, it lets the source be read ahead."""
+    interrupter = Interrupter(at)
+    interrupter.async_safe = True
+    return interrupter
+
+
+@only_on("tensorflow", "jax")  # On PyTorch no source is read ahead.
 def test_a_source_with_state_is_saved_at_the_last_trained_batch_and_not_replayed(tmp_path):
-    options = {"steps_per_epoch": 30, "checkpoint": tmp_path, "verbose": 0}
+    options = {"steps_per_epoch": 30, "checkpoint": tmp_path, "max_block_steps": 2, "verbose": 0}
     first, second = runs.Stateful(), runs.Stateful()
     with pytest.raises(KeyboardInterrupt):
-        SlowTape().fit_custom(first, callbacks=[Interrupter(20)], **options)
+        SlowTape().fit_custom(first, callbacks=[late_interrupter(20)], **options)
+    step = saved_step(tmp_path)
     SlowTape().fit_custom(second, **options)
-    assert first.drawn > 20
-    assert (second.position, second.drawn) == (30, 11)  # One batch shows the step its shapes.
+    assert first.drawn > step >= 20
+    assert (second.position, second.drawn) == (30, 31 - step)  # One shows the step its shapes.
 
 
 def test_other_batches_get_one_warning(tmp_path):
@@ -368,14 +419,15 @@ def test_another_engine_gets_a_warning(tmp_path):
             )
 
 
+@only_on("tensorflow", "jax")
 def test_a_source_whose_state_is_not_enough_gets_a_warning(tmp_path):
     class Forgetful(runs.Stateful):
         def load_state_dict(self, state):
             self.position = state["position"]
 
-    options = {"steps_per_epoch": 9, "checkpoint": tmp_path, "verbose": 0}
+    options = {"steps_per_epoch": 9, "checkpoint": tmp_path, "max_block_steps": 2, "verbose": 0}
     with pytest.raises(KeyboardInterrupt):
-        SlowTape().fit_custom(Forgetful(), callbacks=[Interrupter(2)], **options)
+        SlowTape().fit_custom(Forgetful(), callbacks=[late_interrupter(2)], **options)
     with pytest.warns(UserWarning, match="did not go on with the same batch"):
         SlowTape().fit_custom(Forgetful(), **options)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import runs
 from helpers import (
+    BLOCKWISE,
     EAGER,
     FIT_ENGINES,
     Calls,
@@ -17,6 +18,7 @@ from helpers import (
     counting,
     needs_keras,
     numbered,
+    only_on,
     raising,
     regression,
     saved_step,
@@ -87,6 +89,24 @@ def test_an_error_in_the_source_saves_the_steps_before_it(tmp_path, engine):
             train(7, tmp_path)
     assert (saved_step(tmp_path), len(saves(tmp_path))) == (7, 1)
     assert train(None, tmp_path) == train(None, None)
+
+
+@pytest.mark.parametrize("engine", BLOCKWISE)
+@pytest.mark.parametrize("fault", ["shape", pytest.param("integer", marks=only_on("jax"))])
+def test_the_steps_before_a_batch_that_is_refused_are_made_and_saved(tmp_path, engine, fault):
+    def train(folder, *bad):
+        keras.utils.set_random_seed(0)
+        model, batches = runs.network(), [(np.full((2, 3), i % 7), Y[:2]) for i in range(50)]
+        batches[39 : 39 + len(bad)] = bad
+        model.compile("sgd", "mse")
+        history = model.fit_custom(iter(batches), checkpoint=folder, engine=engine, verbose=0)
+        return runs.outcome(model, history)
+
+    with pytest.raises(ValueError, match="batch 39 of the training data"):
+        train(
+            tmp_path, (np.ones((2, 5), int) if fault == "shape" else np.full((2, 3), 2**40), Y[:2])
+        )
+    assert (saved_step(tmp_path), train(tmp_path)) == (39, train(None))
 
 
 @pytest.mark.parametrize("steps", [None, 5])

@@ -4,23 +4,31 @@ import asyncio
 import contextlib
 import itertools
 import multiprocessing
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+import keras
 import kills
+import numpy as np
 import pytest
+import signals
 from helpers import (
     EAGER,
     Calls,
+    Crash,
     Tape,
     after_step,
     child_environment,
     counting,
     numbered,
+    only_on,
+    regression,
     saved_step,
+    two_layers,
 )
 from runs import Before, Interrupter
 
@@ -108,12 +116,15 @@ def test_after_a_signal_no_source_is_entered():
     assert next(batches)[0][0, 0] == 2
 
 
-def test_a_step_for_which_a_hook_has_acted_is_made_before_the_save(tmp_path):
-    model, counter = Tape(), Before(None, None)
-    options = {"callbacks": [counter], "checkpoint": tmp_path, "max_block_steps": 1, **EAGER}
+def test_a_hook_that_has_acted_for_a_step_that_never_came_counts_once(tmp_path):
+    def train(batches):
+        model, counter = Tape(), Before(None, None)
+        model.fit_custom(batches, max_steps=9, callbacks=[counter], checkpoint=tmp_path, **EAGER)
+        return model.trained(), counter.steps
+
     with pytest.raises(KeyboardInterrupt):
-        model.fit_custom(signalling(3, []), max_steps=9, **options)
-    assert counter.steps == int(model.count) == saved_step(tmp_path) == 4
+        train(signalling(3, []))
+    assert (saved_step(tmp_path), train(counting())) == (3, (list(range(9)), 9))
 
 
 def test_an_iterator_that_lost_a_batch_to_a_signal_does_not_resume_in_silence(tmp_path):
@@ -130,20 +141,19 @@ def test_an_iterator_that_lost_a_batch_to_a_signal_does_not_resume_in_silence(tm
         model.fit_custom(batches, **options)
 
 
-def test_a_second_ctrl_c_in_a_source_waits_for_no_batch_that_was_read():
-    def stubborn():
-        yield from counting(5)
-        steps.append(int(model.count))
-        try:
+@only_on("tensorflow", "jax")  # On PyTorch no source is read ahead.
+def test_the_batches_before_a_signal_go_to_the_next_call(monkeypatch):
+    def batch(index):
+        if index == 5:
             signal.raise_signal(signal.SIGINT)
-        finally:
-            signal.raise_signal(signal.SIGINT)
+        return numbered(index)
 
-    model, steps = Tape(), []
-    with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time, "perf_counter", itertools.count(step=1e-6).__next__)  # Long reads.
-        model.fit_custom(stubborn(), **EAGER)
-    assert steps == [int(model.count)] == [1]
+    monkeypatch.setattr(time, "perf_counter", itertools.count(step=1e-6).__next__)  # Long reads.
+    model, batches = Tape(), map(batch, range(9))
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(batches, max_block_steps=2, verbose=0)
+    model.fit_custom(batches, verbose=0)
+    assert model.trained() == [0, 1, 2, 3, 4, 6, 7, 8]
 
 
 def test_a_signal_that_the_user_handles_leaves_the_source_alone(tmp_path):
@@ -191,17 +201,82 @@ def test_ctrl_c_without_a_checkpoint_keeps_the_history_and_skips_on_train_end():
     assert signal.getsignal(signal.SIGINT) is before
 
 
-def test_a_second_ctrl_c_does_not_wait_and_saves_nothing(tmp_path):
-    def twice(batch):
-        for count in (1, 2):
-            signal.raise_signal(signal.SIGINT)
-            survived.append(count)
-
-    survived, before = [], signal.getsignal(signal.SIGINT)
+def test_ctrl_c_many_times_in_a_row_still_saves(tmp_path, clock):
+    hook = after_step(lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(5)])
     with pytest.raises(KeyboardInterrupt):
-        Tape().fit_custom(counting(3), callbacks=[after_step(twice)], checkpoint=tmp_path, **EAGER)
-    assert (survived, list(tmp_path.glob("kerasloop-0*"))) == ([1], [])
-    assert signal.getsignal(signal.SIGINT) is before
+        Tape().fit_custom(counting(3), callbacks=[hook], checkpoint=tmp_path, **EAGER)
+    assert saved_step(tmp_path) == 1
+
+
+def test_a_second_ctrl_c_breaks_into_a_hook_that_is_stuck(tmp_path, clock):
+    def stuck(batch):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+        clock.sleep(1)
+        threading.Event().wait()
+
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        Tape().fit_custom(counting(3), callbacks=[after_step(stuck)], checkpoint=tmp_path, **EAGER)
+    assert (saved_step(tmp_path), signal.getsignal(signal.SIGINT)) == (None, before)
+
+
+@only_on("jax")
+def test_no_ctrl_c_comes_between_donating_the_weights_and_assigning_them(clock):
+    def assign(value):
+        if is_armed:
+            is_armed.clear()
+            for _ in range(3):
+                signal.raise_signal(signal.SIGINT)
+                clock.sleep(1)
+        return keras.Variable.assign(kernel, value)
+
+    model, is_armed = two_layers(), []
+    kernel = model.weights[0]
+    vars(kernel)["assign"] = assign
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(*regression(), 4, callbacks=[after_step(is_armed.append)], verbose=0)
+    assert int(model.optimizer.iterations) == 2
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+@pytest.mark.parametrize("in_source", [False, True])
+def test_a_save_that_fails_after_a_signal_is_shown(tmp_path, capsys, in_source):
+    def spoil(index):
+        if index == 2:
+            shutil.rmtree(tmp_path / "run")
+            signal.raise_signal(signal.SIGINT)
+
+    batches = ((in_source and spoil(index)) or numbered(index) for index in range(9))
+    callbacks = [] if in_source else [after_step(spoil)]
+    with pytest.raises(KeyboardInterrupt):
+        Tape().fit_custom(batches, callbacks=callbacks, checkpoint=tmp_path / "run", **EAGER)
+    assert "FileNotFoundError" in capsys.readouterr().err
+
+
+def test_the_error_of_a_dead_worker_waits_for_the_next_read(tmp_path):
+    def complain(*_):
+        raise Crash
+
+    def batches():  # As a torch loader does, when it starts its workers.
+        signal.signal(signal.SIGCHLD, complain)
+        yield from counting()
+
+    hook = after_step(lambda batch: batch == 2 and signal.raise_signal(signal.SIGCHLD))
+    previous = signal.getsignal(signal.SIGCHLD)
+    try:
+        with pytest.raises(Crash, match="reading batch 3"):
+            Tape().fit_custom(batches(), callbacks=[hook, Calls()], checkpoint=tmp_path, **EAGER)
+    finally:
+        assert signal.signal(signal.SIGCHLD, previous) is complain
+    assert saved_step(tmp_path) == 3
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_group_of_a_loader_with_workers_loses_nothing(tmp_path):
+    pytest.importorskip("torch")
+    case = signals.Case(signal.SIGTERM, to_group=True, workers=2, times=1)
+    assert signals.survive(tmp_path, [case]) == signals.all_well(1)
 
 
 def test_a_handler_of_the_users_own_runs_after_the_save_and_training_goes_on(tmp_path):

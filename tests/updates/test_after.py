@@ -1,5 +1,7 @@
 """What runs after an update."""
 
+import functools
+
 import keras
 import pytest
 from helpers import (
@@ -9,6 +11,7 @@ from helpers import (
     Crash,
     assert_close,
     raising,
+    regression,
     two_layers,
     user_warnings,
     values,
@@ -41,7 +44,7 @@ def test_it_runs_after_each_application_and_before_the_next_update(engine):
 
 
 @pytest.mark.parametrize("case", ["accumulates", "overflows", "is frozen"])
-def test_it_runs_when_no_weight_moves_unless_the_update_is_frozen(case):
+def test_it_does_not_run_when_no_weight_moves(case):
     head = SGD(gradient_accumulation_steps=9 if case == "accumulates" else None)
     if case == "overflows":
         head = keras.optimizers.LossScaleOptimizer(head, 2.0**127)
@@ -54,7 +57,19 @@ def test_it_runs_when_no_weight_moves_unless_the_update_is_frozen(case):
     model.compile({"body": SGD(0.0), "head": update}, "mse")
     model.fit_custom(X, Y + 1e6, batch_size=len(X), epochs=3, engine=FIT_ENGINE, verbose=0)
     assert_close(values(layer.weights), before, tolerance=0)
-    assert values([model.runs]) == [0 if case == "is frozen" else 3]
+    assert values([model.runs]) == [0]
+
+
+@pytest.mark.parametrize("how", [*ENGINES, "fit"])
+@pytest.mark.parametrize("scales", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_runs_once_for_each_accumulated_update(how, scales):
+    optimizer, model = SGD(0.1, gradient_accumulation_steps=4), two_layers()
+    optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scales else optimizer
+    model.runs = keras.Variable(0.0, trainable=False)
+    model.compile({"default": Update(optimizer, after=lambda m: m.runs.assign_add(1))}, "mse")
+    train = model.fit if how == "fit" else functools.partial(model.fit_custom, engine=how)
+    train(*regression(16), batch_size=1, verbose=0)
+    assert values([model.runs]) == [4]
 
 
 def state(model):
@@ -88,7 +103,7 @@ def test_an_edit_of_it_is_noticed_at_a_resume(tmp_path):
     critic = Update(SGD(0.5), loss="distance", every=2, repeat=3)
     model.compile({"critic": critic, "generator": Update(SGD(0.3), loss="generator_loss")})
     with pytest.warns(UserWarning, match="`after` of the update 'critic' was clip .* now None"):
-        model.fit_custom(X, checkpoint=tmp_path, **EAGER)
+        model.fit_custom(X, epochs=2, checkpoint=tmp_path, **EAGER)
 
 
 def test_a_function_that_is_not_registered_is_named_at_saving_and_at_loading(tmp_path):

@@ -70,3 +70,29 @@ def test_a_penalty_trains_validates_and_calls_its_layer_once(how, adds_loss):
     slope = 4 + adds_loss  # Of the loss by the scale.
     assert values(model.weights) == [1 - slope / 8, 2]
     assert (logs["loss"], logs["val_loss"]) == ([slope], [slope * (1 - slope / 8)])
+
+
+def weight_of_one(trainable=True):
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="ones", trainable=trainable)
+    return kerasloop.mix_in(keras.Sequential([keras.Input((1,)), dense]))
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_variables_count_wherever_the_function_reads_them(trainable):
+    model, x = weight_of_one(trainable), np.ones((1, 1), "float32")
+    slope = grad(lambda v: ops.mean(model(x) ** 2))
+    assert_close([slope(model.weights), grad(slope)(model.weights)], [[[[2]]], [[[2]]]])
+    both = grad(lambda pair: model(pair[1]) * pair[0] ** 2)([model.weights[0], 2 * x])
+    assert_close(both, [[[6]], [[1]]])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_penalty_on_the_gradient_by_the_weights_trains_them(engine):
+    def penalty(model, x, training):
+        (slope,) = grad(lambda _: ops.mean(model(x) ** 2))(model.trainable_variables)
+        return ops.sum(slope**2)
+
+    model, x = weight_of_one(), np.ones((1, 1))
+    model.compile({"default": Update(keras.optimizers.SGD(1 / 16), loss=penalty)})
+    logs = model.fit_custom(x, validation_data=(x,), engine=engine, verbose=0).history
+    assert (values(model.weights), logs["loss"], logs["val_loss"]) == ([0.5], [4], [1])

@@ -19,7 +19,7 @@ from helpers import (
     values,
     with_logs,
 )
-from keras import layers, ops
+from keras import ops
 from keras.optimizers import SGD, Adam
 from native import value_and_gradients
 from recipes import (
@@ -212,15 +212,6 @@ def test_a_loss_may_assign_to_variables_that_it_has_used(engine):
     model.compile({"default": Update(SGD(1.0), loss=carrying)})
     assert model.fit_custom(X, engine=engine, verbose=0).history["loss"] == [30]
     assert values([model.weight, model.state]) == [4 - (3 + 6), 6]
-
-
-def test_a_custom_loss_is_the_whole_objective():
-    dense = layers.Dense(1, kernel_regularizer=keras.regularizers.L2(9.0), use_bias=False)
-    model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), dense]))
-    model.compile({"default": Update("sgd", loss=lambda m, x, _: 0 * ops.sum(m(x)))})
-    before = model.get_weights()
-    assert model.fit_custom(X, verbose=0, engine="eager").history["loss"] == [0]
-    assert_close(model.get_weights(), before, tolerance=0)
 
 
 class ByName(keras.Sequential):

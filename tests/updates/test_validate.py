@@ -127,7 +127,7 @@ def test_an_edit_of_it_is_noticed_at_a_resume(tmp_path):
     with pytest.warns(
         UserWarning, match="`validate` of the update 'default' was False .* now True"
     ):
-        model.fit_custom(TRAINING, checkpoint=tmp_path, **EAGER)
+        model.fit_custom(TRAINING, epochs=2, checkpoint=tmp_path, **EAGER)
 
 
 def test_a_callback_that_evaluates_changes_no_log():

@@ -7,7 +7,10 @@ from helpers import EAGER, Tape, counting
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [({"epochs": 2}, "ran out"), ({"x": lambda: [np.full((1, 1), 2.0**24 + 1)]}, "lose digits")],
+    [
+        ({"epochs": 2}, "ran out"),
+        ({"x": lambda: [np.array([[0.5, 2**24 + 1]], object)]}, "lose digits"),
+    ],
 )
 def test_a_warning_from_any_depth_names_the_line_of_the_call(arguments, words):
     with pytest.warns(UserWarning, match=words) as caught:

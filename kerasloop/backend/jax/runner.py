@@ -18,6 +18,7 @@ from kerasloop.data.block import Block, BlockSlice
 from kerasloop.data.source import Source
 from kerasloop.data.structure import unflatten
 from kerasloop.mixin_state import MixinState
+from kerasloop.updates import plain_numbers
 from kerasloop.updates.building import mark_built
 from kerasloop.utils.checks import warn
 
@@ -170,6 +171,7 @@ class JaxRunner(BaseRunner):
     def _step_eagerly(self, block: Block, index: int) -> tuple[Step, Any, list[Any]]:
         """Returns the step and its results, and assigns nothing."""
         self._cache(block, index)
+        restore_numbers = plain_numbers.snapshot(self._model)
         for _ in range(_MOST_TRACES):
             step = Step(self._model, self._method, self.probe, [])
             with self._checking_scaling(), self._mixin.stepping_on(block.spec):
@@ -177,6 +179,7 @@ class JaxRunner(BaseRunner):
             mark_built(self._model)
             if step.is_current():
                 break
+            restore_numbers()
         self._note_read(step.unmapped)
         return step, row, values
 

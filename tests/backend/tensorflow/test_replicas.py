@@ -373,6 +373,24 @@ def test_a_distributed_dataset_resumes_exactly(tmp_path):
     assert run(10, tmp_path) == run(10, None)
 
 
+def test_replicas_draw_different_masks():
+    with two_replicas().scope():
+        dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        model = kerasloop.mix_in(keras.Sequential([keras.Input((64,)), layers.Dropout(0.5), dense]))
+        model.compile(SGD(1.0), lambda y, y_pred: -y_pred)
+    model.fit_custom(np.ones((2, 64)), np.ones((2, 1)), verbose=0)
+    assert set(dense.kernel.numpy().ravel()) == {0, 1, 2}  # The number of masks that kept an input.
+
+
+def test_they_count_a_regularizer_once():
+    with two_replicas().scope():
+        model = kerasloop.mix_in(keras.Model())
+        model.w = model.add_weight((), "ones", regularizer=keras.regularizers.L2(0.5))
+        model.compile({"w": Update(SGD(0.1), loss=lambda m, *_: 0 * m.w + sum(m.losses))})
+    history = model.fit_custom(np.ones((3, 1)), verbose=0)
+    assert_close([model.w.numpy(), history.history["loss"]], [0.9, [0.5]])
+
+
 def test_a_bad_value_is_found_in_the_part_of_its_replica():
     series = SERIES.copy()
     series[13, 1, 2] = np.inf

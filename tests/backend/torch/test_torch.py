@@ -1,6 +1,7 @@
 """What is particular to PyTorch: its modules, its global generator, and `torch.compile`."""
 
 import itertools
+import signal
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import runs
 import torch
 from adversarial import wgan
-from helpers import Tape, assert_close, counting, regression, two_layers, user_warnings
+from helpers import Tape, assert_close, counting, regression, saved_step, two_layers, user_warnings
 from recipes import FIT, MeanTeacher
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -226,3 +227,65 @@ def test_several_processes_are_refused_by_name(tmp_path, monkeypatch):
     for call in (model.fit_custom, model.evaluate_custom):
         with pytest.raises(ValueError, match="several PyTorch processes"):
             call(X, Y)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_dropout_resumes_exactly_after_an_error_in_a_loaders_dataset(tmp_path, error):
+    class Failing(TensorDataset):
+        def __getitem__(self, index):
+            if next(self.reads) == self.bad:
+                signal.raise_signal(
+                    signal.SIGINT
+                ) if error is KeyboardInterrupt else tmp_path.read_text()
+            return super().__getitem__(index)
+
+    def train(folder, bad=None):
+        keras.utils.set_random_seed(0)
+        model, rows = runs.network(), Failing(torch.tensor(X), torch.tensor(Y))
+        rows.reads, rows.bad = itertools.count(), bad
+        model.compile("sgd", "mse")
+        loader = DataLoader(rows, 4, shuffle=True)
+        return runs.outcome(model, model.fit_custom(loader, epochs=3, checkpoint=folder, verbose=0))
+
+    with pytest.raises(error):
+        train(tmp_path, bad=30)
+    assert (saved_step(tmp_path), train(tmp_path)) == (7, train(None))
+
+
+class Summing(kerasloop.CustomFitModel, keras.Model):
+    """Adds up the gradients of two batches in `.grad`."""
+
+    def __init__(self):
+        super().__init__()
+        self.w, self.is_second = self.add_weight((), "ones"), False
+        self.compile(keras.optimizers.SGD(0.125))
+
+    def train_step(self, data):
+        (self.w.value * data.sum()).backward()
+        if self.is_second:
+            with torch.no_grad():
+                self.optimizer.apply([self.w.value.grad], [self.w])
+            self.zero_grad()
+        self.is_second = not self.is_second
+        return {}
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3])
+def test_gradients_that_a_step_has_added_up_are_saved(tmp_path, stop):
+    for steps in (stop, 4):
+        model, gradients = Summing(), np.array([[1.0], [2.0], [1.0], [2.0]])
+        options = {"max_steps": steps, "checkpoint": tmp_path, "shuffle": False, "verbose": 0}
+        model.fit_custom(gradients, batch_size=1, **options)
+    assert model.w.numpy() == 0.25
+
+
+def test_the_best_weights_come_with_their_buffers(tmp_path):
+    for epochs in (2, 4):
+        keras.utils.set_random_seed(0)
+        norm = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(3))
+        model = kerasloop.mix_in(keras.Sequential([norm, keras.layers.Dense(1)]))
+        model.compile("sgd", "mse")
+        stopper = keras.callbacks.EarlyStopping(min_delta=99, patience=9, restore_best_weights=True)
+        options = {"validation_data": (X, Y), "callbacks": [stopper], "checkpoint": tmp_path}
+        history = model.fit_custom(X + 5, Y, 4, epochs, verbose=0, **options)
+        assert_close(model.evaluate(X, Y, verbose=0), history.history["val_loss"][0])
