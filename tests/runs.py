@@ -36,6 +36,12 @@ class Interrupter(keras.callbacks.Callback):
 
         setattr(self, hook, count)
 
+    def state_dict(self):
+        return {}  # It counts the calls in this process.
+
+    def load_state_dict(self, state):
+        pass
+
 
 class Before(keras.callbacks.Callback):
     """Acts just before the run's given step, counted from 1."""

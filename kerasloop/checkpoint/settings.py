@@ -164,7 +164,7 @@ class ScriptSettings:
         return edits
 
     def _layer_edits(self, saved: list[Description] | None) -> list[str]:
-        """A number may change, such as a dropout rate. An activation may not."""
+        """A number or a switch may change, as `rate` or `pretrained`. An activation may not."""
         if saved is None:
             return []
         layers, now, edits = self._layers(), self._settings["layers"] or [], []
@@ -174,7 +174,7 @@ class ScriptSettings:
                 if repr(old) == repr(new) or old == new:
                     continue
                 edit = f"`{key}` of the layer {layer.name!r} was {old} and is now {new}"
-                if not ({type(old), type(new)} & {int, float} or _OF_TRAINING.search(key)):
+                if not ({type(old), type(new)} & {bool, int, float} or _OF_TRAINING.search(key)):
                     raise self._of_another_model(edit)
                 edits.append(edit)
         if len(saved) != len(now):

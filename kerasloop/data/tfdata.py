@@ -34,8 +34,8 @@ class DatasetSource(StreamSource):
     def __init__(self, name: str, data: tf.data.Dataset, rules: BatchRules) -> None:
         super().__init__(name, data, rules)
         self.may_hold_position = False
-        handles = {id(getattr(weight.value, "handle", None)) for weight in rules.model.weights}
-        self.uses_model |= any(id(captured) in handles for captured in _captures(data))
+        weights = {id(weight.value) for weight in rules.model.weights}
+        self.uses_model |= any(id(variable) in weights for variable in _variables(data))
         specs = tf.nest.flatten(data.element_spec)
         self._dense = all(isinstance(leaf, tf.TensorSpec) for leaf in specs)
         if self._dense and any(leaf.shape.rank and None in leaf.shape[1:] for leaf in specs):
@@ -172,10 +172,10 @@ def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return [dataset, *(stage for one in attribute(dataset, "_inputs")() for stage in _stages(one))]
 
 
-def _captures(dataset: tf.data.Dataset) -> list[tf.Tensor]:
-    """Returns the tensors that its functions use, such as the handles of variables."""
+def _variables(dataset: tf.data.Dataset) -> list[tf.Variable]:
+    """Returns the variables that its functions use."""
     wrappers = (one for stage in _stages(dataset) for one in attribute(stage, "_functions")())
-    return [captured for one in wrappers for captured in one.function.captured_inputs]
+    return [variable for one in wrappers for variable in one.function.variables]
 
 
 def _kind(stage: tf.data.Dataset) -> str:

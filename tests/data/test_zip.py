@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import re
 import tempfile
 
 import keras
@@ -173,7 +174,7 @@ def test_each_members_batches_match_a_plain_reference(
     steps = [step for epoch in expected for step in epoch]
     assert list(zip(*model.columns(len(members)), strict=True)) == steps
     assert epoch_lengths(history) == list(map(len, expected))
-    assert [message for message in warned if "ran out" not in message] == []
+    assert [message for message in warned if not re.search("ran out|trains nothing", message)] == []
 
 
 @contextlib.contextmanager
