@@ -117,6 +117,7 @@ def metric_direction(metric: keras.Metric) -> str | None:
 
 
 REGULARIZER = "_regularizer"  # A variable's.
+STORAGE = "_value"  # A variable's, which `value` may cast.
 RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
 
 

@@ -134,8 +134,7 @@ class CustomFitModel:
                 call goes on from there, exactly.
             engine: `"auto"` or `"eager"`. Also `"xla"` and `"graph"` on TensorFlow, `"xla"` on
                 JAX, and `"compile"` on PyTorch.
-            max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead,
-                for data that depends on the model.
+            max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead.
             record_steps: Whether `history.steps` gets each step's loss, learning rate and gradient
                 norm. `"layers"` adds the gradient norm of each layer.
 

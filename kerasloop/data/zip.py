@@ -18,7 +18,7 @@ class Zip:
     """A source whose batch is a dict with one batch of each member.
 
     One member's pass is the pass of the whole. The others restart whenever they end, and go on
-    across passes. Each member is shuffled and resumed as it would be alone.
+    across passes. Arrays that restart fill their last batch from their next pass.
 
     Example:
 

@@ -6,9 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kerasloop import _keras
 from kerasloop.backend.protocol import Objectives, Scalars
 from kerasloop.backend.tensorflow import _tf
 from kerasloop.backend.tensorflow.probing import probing
+from kerasloop.utils.private import attribute
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -25,10 +27,11 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     # A tensor is a new node, since the function may also close over the original.
     inputs = [x if isinstance(x, keras.Variable) else tf.identity(x) for x in inputs]
+    nodes = [attribute(x, _keras.STORAGE) if isinstance(x, keras.Variable) else x for x in inputs]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(inputs)
+        tape.watch(nodes)
         total = function(inputs)
-    found = tape.gradient(total, inputs, unconnected_gradients="zero")
+    found = tape.gradient(total, nodes, unconnected_gradients="zero")
     return list(map(tf.convert_to_tensor, found))
 
 
