@@ -7,6 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import warnings
 
 import keras
 import models
@@ -74,6 +75,12 @@ class EpochGaps(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None) -> None:
         logs.update({f"log_{index}": random.random() for index in range(MORE_LOGS)})
 
+    def state_dict(self) -> None:
+        """Keeps the times out of the checkpoint."""
+
+    def load_state_dict(self, state: None) -> None:
+        pass
+
 
 def history_cost(folder: pathlib.Path, rounds: int) -> Ratio:
     """Compares the saves of two runs, each resumed from its first so many epochs."""
@@ -102,7 +109,9 @@ def resume_cost(kind: str, folder: pathlib.Path, rounds: int) -> Ratio:
     def train(steps: int) -> None:
         data = (x, y, 32) if kind == "arrays" else (Cycling(x, y),)
         options = {"steps_per_epoch": 100_000, "checkpoint": folder / f"{kind}-{steps}"}
-        model.fit_custom(*data, max_steps=steps, verbose=0, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This call trains nothing")
+            model.fit_custom(*data, max_steps=steps, verbose=0, **options)
 
     # The warm-up makes each run. Later calls restore it, data position included, and end.
     calls = {steps: functools.partial(train, steps) for steps in (100_000, 100)}
