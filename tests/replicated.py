@@ -32,6 +32,8 @@ from keras.optimizers import SGD, Adam
 
 import kerasloop
 from kerasloop import Update
+from kerasloop.backend.tensorflow import replicas
+from kerasloop.utils.wrapping import patched
 
 X, Y = regression(23)
 SETS = {"a": (X[:9], Y[:9]), "b": lambda: batches_of(X, -Y, 11)}  # Each ends on a single row.
@@ -191,16 +193,21 @@ def stops(strategy, rank, folder):
     return found
 
 
-def resumable(strategy, folder, callbacks=()):
+def resumable(strategy, folder, callbacks=(), **budget):
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = runs.network()
         model.compile({"default": Adam(0.01), "head": SGD(0.1)}, "mse", metrics=["mae"])
     checkpoint = folder and kerasloop.Checkpoint(folder, every_steps=2)
-    history = model.fit_custom(
-        X[:20], Y[:20], 5, 3, 0, callbacks, validation_data=(X[:5], Y[:5]), checkpoint=checkpoint
-    )
-    return runs.outcome(model, history)
+    options = {"validation_data": (X[:5], Y[:5]), "checkpoint": checkpoint, **budget}
+    return runs.outcome(model, model.fit_custom(X[:20], Y[:20], 5, 3, 0, callbacks, **options))
+
+
+def begun_as_released(strategy, folder):
+    """In the three steps of the stored run, both replicas drew the same dropout masks."""
+    with patched(replicas, _SEEDS_APART=0):
+        resumable(strategy, folder, max_steps=3)
+    return resumable(strategy, folder)
 
 
 def zip_in_two_calls(strategy, folder, labelled):
@@ -404,7 +411,8 @@ def worker(folder, task):
     if task == "finish":
         steps = []
         released = resumable(strategy, folder / "released", [after_step(steps.append)])
-        return resumable(strategy, folder / "run"), resumable(strategy, None), released, len(steps)
+        outcomes = resumable(strategy, folder / "run"), resumable(strategy, None)
+        return *outcomes, released, begun_as_released(strategy, folder / "alike"), len(steps)
     stopper = runs.Interrupter(3, number=getattr(signal, task))
     tell = after_step(lambda batch: print("step", batch, flush=True) or time.sleep(0.05))
     return resumable(strategy, folder / "run", [tell, *[stopper] * rank])

@@ -94,9 +94,9 @@ def test_workers_resume_exactly_after_a_sigterm_to_one_and_the_death_of_one(tmp_
     shutil.copytree(ROOT / "tests/fixtures/format-1-workers", tmp_path / "released")
     codes, outputs, errors = two_workers(tmp_path, "finish")
     assert codes == [0, 0], [text[-3000:] for text in errors]
-    for resumed, unbroken, released, steps in map(result_in, outputs):
+    for resumed, unbroken, released, begun_alike, steps in map(result_in, outputs):
         assert resumed == unbroken
-        assert_close(released, unbroken)
+        assert_close(released, begun_alike)
         assert steps == 12 - 3
 
 
