@@ -32,6 +32,7 @@ from kerasloop.updates.optimizers import weights_and_optimizer_state
 from kerasloop.updates.variables import preserved, weights_by_layer
 from kerasloop.utils import attributes, codec
 from kerasloop.utils.checks import warn
+from kerasloop.utils.interrupts import uninterruptible
 
 
 class _Snapshot(NamedTuple):
@@ -139,6 +140,7 @@ class Saver:
         finally:
             self._before_epoch_end = None
 
+    @uninterruptible
     def save(self, progress: Progress) -> None:
         with self._stopwatch.timing(SAVING):
             self._save(progress)

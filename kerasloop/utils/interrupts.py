@@ -10,7 +10,7 @@ _marked: set[types.CodeType] = set()
 
 
 def uninterruptible(function: F) -> F:
-    """Marks a function that leaves the model broken unless it runs to its end."""
+    """Marks a function that breaks the model, or loses steps, unless it runs to its end."""
     _marked.add(function.__code__)
     return function
 

@@ -208,6 +208,20 @@ def test_ctrl_c_many_times_in_a_row_still_saves(tmp_path, clock):
     assert saved_step(tmp_path) == 1
 
 
+def test_it_also_waits_for_a_save_that_takes_seconds(tmp_path, clock):
+    def save_slowly(store):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+            clock.sleep(1)
+        Tape.save_own_variables(model, store)
+
+    model = Tape()
+    vars(model)["save_own_variables"] = save_slowly
+    with pytest.raises(KeyboardInterrupt):
+        model.fit_custom(counting(3), callbacks=[Interrupter(1)], checkpoint=tmp_path, **EAGER)
+    assert saved_step(tmp_path) == 1
+
+
 def test_a_second_ctrl_c_breaks_into_a_hook_that_is_stuck(tmp_path, clock):
     def stuck(batch):
         for _ in range(2):
