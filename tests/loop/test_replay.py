@@ -1,5 +1,6 @@
 """How much a resume reads again, and the sources of other libraries that save their position."""
 
+import gc
 import itertools
 
 import keras
@@ -271,6 +272,7 @@ def test_a_hugging_face_stream_in_a_stateful_loader_has_whole_passes(tmp_path, s
     train(tmp_path, max_steps=11)
     resumed = train(tmp_path, epochs=3)
     assert (resumed[1:], resumed) == (([8, 16, 24], []), train(None, epochs=3))
+    gc.collect()  # A loader keeps its half-read stream, and so that one's threads, while it lives.
 
 
 def test_a_loaded_state_that_cuts_every_pass_short_gets_a_warning(tmp_path):
