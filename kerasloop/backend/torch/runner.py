@@ -165,9 +165,8 @@ def _wait_for(logs: Iterable[Any]) -> None:
 def _table(steps: list[Readings]) -> Readings:
     """Copies the values from the device at once. Python's `if` may give the steps other keys."""
     weights, keys = steps[-1].weights, list(dict.fromkeys(k for step in steps for k in step.keys))
-    scalars = [
-        keras.ops.convert_to_tensor(x) if np.isscalar(x) else x for s in steps for x in s.values
-    ]
+    values = (value for step in steps for value in step.values)
+    scalars = [x if torch.is_tensor(x) else keras.ops.convert_to_tensor(x) for x in values]
     numbers = np.array(torch.stack(scalars).tolist() if scalars else [])
     if all(step[:2] == (weights, keys) for step in steps):
         return Readings(weights, keys, numbers.reshape(len(steps), -1))
