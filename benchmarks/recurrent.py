@@ -8,7 +8,7 @@ from keras import layers
 from measuring import Ratio, check_same_work, in_turns, row, table, timed_steps
 from models import Workload, recurrent
 
-from kerasloop.backend.tensorflow import recurrence
+from kerasloop.runners import tf_step
 
 SMALL = recurrent(layers.LSTM, 32, 32)
 WORKLOADS = {
@@ -33,7 +33,7 @@ def measure(rounds: int) -> None:
             with contextlib.ExitStack() as stack:
                 if left_out:
                     stack.enter_context(
-                        mock.patch.object(recurrence, left_out, contextlib.nullcontext)
+                        mock.patch.object(tf_step, left_out, contextlib.nullcontext)
                     )
                 calls[left_out]()  # The model keeps this trace.
         with_both, *without_one = in_turns(calls, rounds, timed_steps).values()

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from kerasloop.utils.private import Private, PrivateNameError, attribute, caller, getter
+from kerasloop.utils.wrapping import Private, PrivateNameError, attribute, caller, getter
 
 is_default = Private("keras.src.utils.python_utils:is_default")
 global_seed_generator = Private("keras.src.random.seed_generator:global_seed_generator")

@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 
-from kerasloop.backend import ENGINES
 from kerasloop.checkpoint.options import Checkpoint
-from kerasloop.data.leaves import is_stream
+from kerasloop.data.zip import is_source
+from kerasloop.runners import runner_class
 from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, listed, warn
 
@@ -29,18 +29,15 @@ class ValidationSet:
     batch_size: int | None
     frequency: int | frozenset[int] = 1
 
-    def expected_steps(self, pass_length: int | None) -> int | None:
-        return min(filter(None, (self.steps, pass_length)), default=None)
-
     def is_due(self, epoch: int) -> bool:
         if isinstance(self.frequency, int):
             return (epoch + 1) % self.frequency == 0
         return epoch + 1 in self.frequency
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Arguments:
-    """The arguments of one call of `fit_custom`."""
+    """The arguments of one call, named as in `fit_custom`."""
 
     x: Any
     y: Any
@@ -76,7 +73,10 @@ class Arguments:
         checks.check_choice("verbose", self.verbose, _VERBOSITIES)
         checks.check_choice("shuffle", self.shuffle, (True, False, "batch", None))
         checks.check_choice("record_steps", self.record_steps, (False, True, "layers"))
-        _check_engine(self.engine)
+        engines = ("auto", *runner_class.engines)
+        if runner_class.engines and self.engine not in engines:
+            expected = f"one of {listed(engines)} on the backend {keras.config.backend()}"
+            raise ValueError(error_message("engine", expected, self.engine))
         self.shuffle = self.shuffle if self.shuffle == "batch" else bool(self.shuffle)
         split = self.validation_split = self.validation_split or 0.0
         if not (isinstance(split, numbers.Real) and 0 <= float(split) < 1):
@@ -140,49 +140,22 @@ class Arguments:
             setattr(self, name, limit)
 
 
-@dataclasses.dataclass
-class EvaluationArguments:
-    """The arguments of one call of `evaluate_custom`."""
-
-    x: Any
-    y: Any
-    batch_size: Any
-    verbose: Any
-    sample_weight: Any
-    steps: Any
-    callbacks: Any
-    engine: Any
-
-    def __post_init__(self) -> None:
-        checks.check_choice("verbose", self.verbose, _VERBOSITIES)
-        _check_engine(self.engine)
-
-    def sets(self) -> list[ValidationSet]:
-        sets: dict[Any, Any] = {None: (self.x, self.y, self.sample_weight)}
-        is_alone = self.y is None and self.sample_weight is None
-        if is_alone and isinstance(self.x, Mapping) and _names_sets("x", self.x):
-            sets = dict(self.x)
-        steps = checks.by_name("steps", self.steps, sets, "sets", _step_count)
-        sizes = checks.by_name(
-            "batch_size", self.batch_size, sets, "sets", checks.check_optional_int
-        )
-        return [ValidationSet(name, one, steps[name], sizes[name]) for name, one in sets.items()]
-
-
-def _check_engine(engine: Any) -> None:
-    name = keras.config.backend()
-    offered = ("auto", *ENGINES.get(name, ()))
-    owners = [other for other, engines in ENGINES.items() if engine in engines]
-    if owners and name not in owners:
-        raise ValueError(
-            f"The engine {engine!r} belongs to the backend {' or '.join(owners)}, and Keras uses "
-            f"{name}. There `engine` must be one of {listed(offered)}."
-        )
-    checks.check_choice("engine", engine, offered)
+def evaluation_sets(
+    parts: tuple[Any, Any, Any], steps: Any, batch_size: Any
+) -> list[ValidationSet]:
+    """Returns the sets of a call of `evaluate_custom`."""
+    x, y, sample_weight = parts
+    is_named = (
+        y is None and sample_weight is None and isinstance(x, Mapping) and _names_sets("x", x)
+    )
+    sets: dict[Any, Any] = dict(x) if is_named else {None: parts}
+    steps = checks.by_name("steps", steps, sets, "sets", _step_count)
+    sizes = checks.by_name("batch_size", batch_size, sets, "sets", checks.check_optional_int)
+    return [ValidationSet(name, one, steps[name], sizes[name]) for name, one in sets.items()]
 
 
 def _names_sets(argument: str, data: Mapping[Any, Any]) -> bool:
-    sets = [name for name, value in data.items() if isinstance(value, tuple) or is_stream(value)]
+    sets = [name for name, value in data.items() if isinstance(value, tuple) or is_source(value)]
     if not data or 0 < len(sets) < len(data):
         raise ValueError(
             f"`{argument}` as a dict must hold only sets (tuples, or sources of batches) or "

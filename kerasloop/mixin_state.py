@@ -2,46 +2,78 @@
 
 import contextlib
 import dataclasses
+import itertools
+import traceback
+import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
-from kerasloop import _keras
+from kerasloop import _keras, backend
+from kerasloop.backend.base import Context
 from kerasloop.data import randomness
-from kerasloop.data.block import BatchSpec
-from kerasloop.updates import plain_numbers, variables
+from kerasloop.data.batch import BatchSpec, arrays_in, checksum
 from kerasloop.updates.group import has_group
 from kerasloop.updates.meter import Meter
 from kerasloop.updates.step import UpdateStep
+from kerasloop.updates.variables import (
+    Numbers,
+    changed_since,
+    has_own_code,
+    keeping_numbers,
+    metric_variables,
+    numbers_of,
+    preserved,
+    seed_variables,
+    step_variables,
+)
 from kerasloop.utils.checks import warn
-from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.introspection import is_overridden, pipeline_class
 from kerasloop.utils.wrapping import patched
 
-T = TypeVar("T")
-
-_QUIET_RETRACES = 10
+_TRIALS = 8  # A random flip or crop often gives the same result twice.
 
 
 @dataclasses.dataclass
+class Traces:
+    """The compiled forms of one step. They last as long as Keras's own function for it."""
+
+    steps: dict[Any, Any] = dataclasses.field(default_factory=dict)  # By the runner's keys.
+    shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those seen, by source.
+    numbers: Numbers = dataclasses.field(default_factory=dict)  # As the steps hold them.
+
+    def add(self, key: Any, step: Any, model: keras.Model) -> None:
+        self.steps[key] = step
+        self.numbers = numbers_of(model) if has_own_code(model) else {}
+
+    def drop_if_outdated(self) -> None:
+        if changed_since(self.numbers):
+            self.steps, self.numbers = {}, {}
+
+
 class MixinState:
     """The mixin's state on one model, which it passes down to the parts that need it.
 
     It is a plain object, so that Keras neither tracks nor saves it.
     """
 
-    model: keras.Model
-    jit_compile: Any = None  # As the user last gave it; Keras keeps only its verdict.
-    update_step: UpdateStep | None = None  # Made by `updates`.
-    traces: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    retraces: int = 0  # For plain numbers that had changed.
-    is_training: bool = False
-    fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, once it was called.
-    warned: set[str] = dataclasses.field(default_factory=set)  # What is said only once.
-    checked: set[Any] = dataclasses.field(default_factory=set)  # Validation batches that fit.
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.meter = Meter(model)
+        self.fit_options: dict[str, Any] | None = (
+            None  # Those of `replace_fit`, once it was called.
+        )
+        self.is_training = False
+        self._warned: set[str] = set()
+        self.reset(jit_compile=None)
 
-    def __post_init__(self) -> None:
-        self.meter = Meter(self.model)
+    def reset(self, jit_compile: Any) -> None:
+        """Forgets all that `compile` makes out of date."""
+        self.jit_compile = jit_compile  # As the user last gave it; Keras keeps only its verdict.
+        self.update_step: UpdateStep | None = None  # Made by `updates`.
+        self.checked: set[BatchSpec] = set()  # Validation batches that suit the model.
+        self._traces: dict[str, tuple[Any, Traces]] = {}
 
     def updates(self) -> UpdateStep:
         """Returns the step for the model's present optimizers."""
@@ -49,46 +81,27 @@ class MixinState:
             self.update_step = UpdateStep(self.model, self.meter)
         return self.update_step
 
-    def traces_of(self, method: str, make: Callable[[], T]) -> T:
-        """Returns the backend's cache for a step. It lasts as long as Keras's function for it."""
+    def traces_of(self, method: str) -> Traces:
         model, name = self.model, method.replace("step", "function")
         if getattr(model, name) is None:
             getattr(model, f"make_{name}")()
         function = getattr(model, name)  # Never called. It only shows when `fit` would trace again.
-        if method not in self.traces or self.traces[method][0] is not function:
-            self.traces[method] = function, make()
-        return self.traces[method][1]
+        if method not in self._traces or self._traces[method][0] is not function:
+            self._traces[method] = function, Traces()
+        return self._traces[method][1]
 
-    def traced_numbers(self) -> plain_numbers.Numbers:
-        """Returns the plain numbers whose changes a new trace must follow."""
-        follows = plain_numbers.has_own_code(self.model)
-        return plain_numbers.numbers_of(self.model) if follows else {}
+    def renew_functions(self) -> None:
+        """Makes Keras's functions again for the present variables, and keeps the traces."""
+        for method, (function, traces) in self._traces.items():
+            if getattr(self.model, name := method.replace("step", "function")) is function:
+                getattr(self.model, f"make_{name}")(force=True)
+                self._traces[method] = getattr(self.model, name), traces
 
-    def are_outdated(self, traced: plain_numbers.Numbers) -> bool:
-        """Tells whether any of those has changed, so that the step must be traced again."""
-        if not (changed := plain_numbers.changed_since(traced)):
-            return False
-        self.retraces += 1
-        if self.retraces == _QUIET_RETRACES:
-            layer, name = changed[0]
-            warn(
-                f"The steps are compiled again whenever `{name}` of {layer.name!r} changes, which "
-                "is slow. Make it a `keras.Variable`, and change it with `assign`."
-            )
-        return True
-
-    def stepping_on(self, spec: BatchSpec) -> contextlib.AbstractContextManager[None]:
+    def stepping_on(self, spec: BatchSpec) -> Context:
         """Surrounds the call or the trace of a step, and tells it what the batch does not show."""
         if spec.leaders and has_group(self.model):
             return self.updates().led_by(spec.leaders)
         return contextlib.nullcontext()
-
-    def renew_functions(self) -> None:
-        """Makes Keras's functions again for the present variables, and keeps the caches."""
-        for method, (function, cache) in self.traces.items():
-            if getattr(self.model, name := method.replace("step", "function")) is function:
-                getattr(self.model, f"make_{name}")(force=True)
-                self.traces[method] = getattr(self.model, name), cache
 
     def trackers(self) -> list[keras.Metric]:
         """Returns the means of what custom losses log, which `model.metrics` lacks."""
@@ -98,7 +111,10 @@ class MixinState:
         return [*self.model.metrics, *self.trackers()]
 
     def step_variables(self) -> dict[str, Any]:
-        return variables.step_variables(self.model, self.metrics())
+        return step_variables(self.model, self.metrics())
+
+    def training(self) -> Context:
+        return patched(self, is_training=True)
 
     def check_testable(self) -> None:
         if has_group(self.model) and not is_overridden(self.model, "test_step"):
@@ -118,7 +134,7 @@ class MixinState:
         """Surrounds steps that are no part of a run. It forgets their traces and global draws."""
         generators, seeds = randomness.capture(), _keras.existing_global_seed_generator()
         try:
-            with patched(self, traces={}), plain_numbers.keeping_numbers(self.model):
+            with patched(self, _traces={}), keeping_numbers(self.model):
                 yield
         finally:
             randomness.restore(generators)
@@ -127,15 +143,81 @@ class MixinState:
     @contextlib.contextmanager
     def keeping_state(self) -> Iterator[None]:
         """Puts back the metrics and the seeds."""
-        metrics = variables.metric_variables(self.metrics()).values()
-        with variables.preserved([*metrics, *variables.seed_variables(self.model).values()]):
+        metrics = metric_variables(self.metrics()).values()
+        with preserved([*metrics, *seed_variables(self.model).values()]):
             try:
                 yield
             finally:
                 self.model.reset_metrics()  # For those that the evaluation made.
+
+    def preprocessor(self, is_checkpointed: bool) -> Callable[[Any], Any]:
+        """Returns what a KerasHub task does to each batch in its own `fit`."""
+        model, unpack = self.model, keras.utils.unpack_x_y_sample_weight
+        preprocess = backend.as_pipeline(lambda batch: model.preprocess_samples(*unpack(batch)))
+
+        def trial(batch: Any) -> int:
+            with self.trying(), preserved(seed_variables(model).values()):
+                return checksum(arrays_in(preprocess(batch)))
+
+        def checked(batch: Any) -> Any:
+            nonlocal is_checkpointed
+            if is_checkpointed and len({trial(batch) for _ in range(_TRIALS)}) > 1:
+                warn(
+                    "A resume will not be exact: the task's preprocessing draws from a generator "
+                    "that cannot be saved. Make its random layers the `preprocessor`."
+                )
+            is_checkpointed = False
+            return preprocess(batch)
+
+        return checked
+
+    def warn_of_bypassed(self, caller: str, methods: list[str], has_mlflow: bool) -> None:
+        """Warns once of each version of these methods that is not Keras's, and will not run."""
+        model, frames = self.model, [frame for frame, _ in traceback.walk_stack(None)]
+        owners = [
+            model,
+            *(cls for cls in type(model).__mro__ if cls is not pipeline_class(type(model))),
+        ]
+        for method, owner in itertools.product(methods, owners):
+            package, name = _package(vars(owner).get(method)), getattr(owner, "__name__", "model")
+            is_running = owner is not keras.Model and any(
+                one.f_code.co_name == method and one.f_locals.get("self") is model for one in frames
+            )
+            if not package or is_running or (package == "mlflow" and has_mlflow):
+                continue
+            cure = "Move that into the step or into a callback."
+            if package == "mlflow":
+                cure = "For MLflow's autologging, pass `callbacks=[mlflow.keras.MlflowCallback()]`."
+            elif method == "fit" and owner is not keras.Model:
+                cure = (
+                    "To keep it, first call `kerasloop.replace_fit(model)`, and then `model.fit`."
+                )
+            message = (
+                f"`{caller}` does not run the `{name}.{method}` of `{package}`, so whatever that "
+                f"does is left out. {cure}"
+            )
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
 
 
 def state_of(model: keras.Model) -> MixinState:
     if "_kerasloop" not in vars(model):
         vars(model)["_kerasloop"] = MixinState(model)
     return vars(model)["_kerasloop"]
+
+
+def _package(function: Any) -> str | None:
+    """Returns where a function was written, unless in Keras or kerasloop.
+
+    Its `__module__` cannot tell, since a patch copies that from the function that it wraps.
+    """
+    if function is None:
+        return None
+    function = getattr(function, "func", function)  # Of a partial.
+    is_plain = type(function) in (types.FunctionType, types.MethodType)
+    module = (
+        function.__globals__.get("__name__", "__main__") if is_plain else type(function).__module__
+    )
+    package = module.partition(".")[0]
+    return None if package in ("keras", "kerasloop") else package

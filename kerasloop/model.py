@@ -1,7 +1,6 @@
 """`CustomFitModel`, the mixin: the methods of a Keras model that kerasloop adds or overrides."""
 
 import contextlib
-import dataclasses
 import datetime
 import functools
 import inspect
@@ -11,20 +10,24 @@ from typing import Any
 
 import keras
 
-from kerasloop import _keras
-from kerasloop.arguments import Arguments, EvaluationArguments
-from kerasloop.backend import backend
-from kerasloop.callbacks.adapters.older_keras import with_adapted_callbacks
+from kerasloop import _keras, backend
+from kerasloop.arguments import Arguments, evaluation_sets
+from kerasloop.callbacks.wrappers import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
-from kerasloop.diagnostics.tracebacks import filter_traceback
-from kerasloop.loop.evaluate import evaluate
-from kerasloop.loop.fit import fit
-from kerasloop.mixin_state import state_of
-from kerasloop.updates.building import build_layers_from_config, layer_build_configs
+from kerasloop.loop.evaluation import evaluate
+from kerasloop.loop.steps import open_call
+from kerasloop.loop.trainer import Trainer
+from kerasloop.mixin_state import MixinState, state_of
+from kerasloop.runners import runner_class
 from kerasloop.updates.group import OptimizerGroup, has_group
-from kerasloop.updates.variables import recurrent_states
+from kerasloop.updates.variables import (
+    build_layers_from_config,
+    layer_build_configs,
+    recurrent_states,
+)
+from kerasloop.utils.checks import filter_traceback
 from kerasloop.utils.introspection import is_overridden
-from kerasloop.utils.private import PrivateNameError
+from kerasloop.utils.wrapping import PrivateNameError
 
 _LAYER_BUILDS = "kerasloop_layers"
 
@@ -142,10 +145,10 @@ class CustomFitModel:
             A `keras.callbacks.History`. Its `engine` names the engine that ran, its `rows` are a
             dict of logs for each epoch, and its `seconds` say where the time went.
         """
-        given = locals()
-        backend()  # Refuses one that is not supported.
-        arguments = {field.name: given[field.name] for field in dataclasses.fields(Arguments)}
-        return fit(state_of(self), Arguments(**arguments))
+        given = {name: value for name, value in locals().items() if name != "self"}
+        arguments = Arguments(**given)
+        with open_call(self._compiled_state("fit_custom"), arguments) as call:
+            return Trainer(call).run()
 
     @filter_traceback
     def evaluate_custom(
@@ -176,9 +179,11 @@ class CustomFitModel:
         Returns:
             What `evaluate(return_dict=True)` does. For named sets the keys are `<name>_<metric>`.
         """
-        backend()  # Refuses one that is not supported.
-        data = x, y, batch_size, verbose, sample_weight, steps, callbacks, engine
-        return evaluate(state_of(self), EvaluationArguments(*data))
+        options = {"verbose": verbose, "callbacks": callbacks, "engine": engine}
+        arguments = Arguments(**default_arguments() | options)
+        sets = evaluation_sets((x, y, sample_weight), steps, batch_size)
+        with open_call(self._compiled_state("evaluate_custom"), arguments) as call:
+            return evaluate(call, sets)
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -194,9 +199,8 @@ class CustomFitModel:
             optimizer = OptimizerGroup(optimizer, is_float16 and given.get("auto_scale_loss", True))
             named["optimizer"] = optimizer
         args, kwargs = (args, kwargs) if named is kwargs else (call.args, call.kwargs)
-        result, mixin = inherited(*args, **kwargs), state_of(self)
-        mixin.jit_compile = given.get("jit_compile", "auto")
-        mixin.update_step, mixin.traces, mixin.checked = None, {}, set()
+        result = inherited(*args, **kwargs)
+        state_of(self).reset(given.get("jit_compile", "auto"))
         if isinstance(optimizer, OptimizerGroup):
             vars(self)["optimizer"] = optimizer  # Not Keras's loss scaler around it.
             optimizer.attach(self)
@@ -209,14 +213,14 @@ class CustomFitModel:
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
         if self._runs_updates("train_step"):
-            return backend().call_step(self, state_of(self).updates().train, *args, **kwargs)
+            return backend.call_step(self, state_of(self).updates().train, *args, **kwargs)
         return self._inherited().train_step(*args, **kwargs)
 
     @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Calls each validated loss once with `training=False`, or is the inherited step."""
         if self._runs_updates("test_step"):
-            return backend().call_step(self, state_of(self).updates().test, *args, **kwargs)
+            return backend.call_step(self, state_of(self).updates().test, *args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)
 
     @filter_traceback
@@ -333,7 +337,15 @@ class CustomFitModel:
     # Helpers
 
     def _builds_from(self, iterator: Any) -> bool:
-        return has_group(self) and backend().build_before_fit(state_of(self), iterator)
+        """On TensorFlow, the first trace builds."""
+        if builds := has_group(self) and keras.config.backend() != "tensorflow":
+            runner_class.build_before_fit(state_of(self), iterator)
+        return builds
+
+    def _compiled_state(self: Any, caller: str) -> MixinState:
+        if not self.compiled:
+            raise ValueError(f"You must call `compile()` before `{caller}()`.")
+        return state_of(self)
 
     def _inherited(self) -> Any:
         return super()
@@ -357,5 +369,5 @@ class CustomFitModel:
 
 def default_arguments() -> dict[str, Any]:
     """Returns those of `fit_custom`, by name."""
-    parameters = inspect.signature(CustomFitModel.fit_custom).parameters
-    return {field.name: parameters[field.name].default for field in dataclasses.fields(Arguments)}
+    _, *parameters = inspect.signature(CustomFitModel.fit_custom).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters}

@@ -10,27 +10,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasloop import _keras
+from kerasloop import _keras, backend
 from kerasloop.arguments import Arguments
-from kerasloop.backend import backend
-from kerasloop.callbacks.batch_hooks import BatchHooks
-from kerasloop.checkpoint.step_variables import StepVariables
+from kerasloop.callbacks.manager import BatchHooks
+from kerasloop.checkpoint.parts import StepVariables
+from kerasloop.data.opening import open_source
 from kerasloop.diagnostics.rate_sweep import LEAST_STEPS, RateSweep
-from kerasloop.diagnostics.tracebacks import filter_traceback
-from kerasloop.loop.assembly import assembling
-from kerasloop.loop.inner import InnerLoop
-from kerasloop.loop.leftovers import keep_leftovers, take_leftovers
-from kerasloop.loop.sources import open_sources
+from kerasloop.loop.steps import Steps, open_call
 from kerasloop.mixin_state import MixinState, state_of
 from kerasloop.model import default_arguments
-from kerasloop.updates import optimizers
-from kerasloop.updates.building import mark_built_if_without_call
 from kerasloop.updates.group import OptimizerGroup, has_group
 from kerasloop.updates.ownership import DEFAULT
-from kerasloop.updates.variables import preserved
-from kerasloop.utils.checks import check_int, error_message, listed, warn
-from kerasloop.utils.private import attribute, check_names
-from kerasloop.utils.wrapping import patched
+from kerasloop.updates.variables import (
+    all_optimizers,
+    has_members,
+    mark_built_if_without_call,
+    members,
+    preserved,
+    weights_and_optimizer_state,
+)
+from kerasloop.utils.checks import check_int, error_message, filter_traceback, listed, warn
+from kerasloop.utils.wrapping import attribute, patched
 
 
 @filter_traceback
@@ -76,29 +76,24 @@ def find_learning_rate(
     if not getattr(model, "compiled", False) or model.optimizer is None:
         raise ValueError("`find_learning_rate` needs a model that is compiled with an optimizer.")
     rates, name = _rates(start, stop, steps), _swept_name(model, optimizer)
-    given = {"x": x, "y": y, "batch_size": batch_size, "verbose": verbose, "max_steps": steps}
-    arguments, mixin = Arguments(**default_arguments() | given), state_of(model)
-    losses = []
-    with mixin.trying(), assembling(mixin, "auto", has_checkpoint=False) as assembly:
-        display = assembly.display(verbose, assembly.callbacks(None))
-        source, _ = open_sources(model, arguments, [])
-        check_names()
-        inner = assembly.inner_loop("train_step", source, max_block_steps=1)
-        take_leftovers(inner.feed)
-        assembly.cleanup.callback(keep_leftovers, inner.feed)
-        with _sweeping(model, name) as rate, _undoing(mixin, inner):
-            display.begin("Sweeping", len(rates))
-            for value, loss in zip(rates, _losses(mixin, name, rate, rates, inner), strict=True):
+    given = {"x": x, "y": y, "batch_size": batch_size, "verbose": verbose, "max_block_steps": 1}
+    mixin, losses = state_of(model), []
+    with mixin.trying(), open_call(mixin, Arguments(**default_arguments() | given)) as call:
+        reading = call.training_data()
+        training = Steps(call, reading, open_source(reading, (x, y, None)), watches_effects=True)
+        with _sweeping(model, name) as rate, _undoing(mixin, training):
+            call.display.begin("Sweeping", len(rates))
+            for value, loss in zip(rates, _losses(mixin, name, rate, rates, training), strict=True):
                 losses.append(loss)
-                display.update(1, {"loss": loss, "learning_rate": value})
-                assembly.between_blocks(display)
+                call.display.update(1, {"loss": loss, "learning_rate": value})
+                call.agree(stop=False)
                 if not math.isfinite(loss):
                     break
-        assembly.cluster.barrier()
+        call.cluster.barrier()
     sweep = RateSweep(rates[: len(losses)], np.array(losses))
     if sweep.suggestion is not None:
-        display.say(f"Suggested learning rate: {sweep.suggestion:.2g}")
-    elif assembly.cluster.is_chief:
+        call.display.say(f"Suggested learning rate: {sweep.suggestion:.2g}")
+    elif call.cluster.is_chief:
         warn(
             f"The loss did not fall at any rate from {start:.2g} to {sweep.rates[-1]:.2g}, so no "
             "rate is suggested. Check the data and the loss, or try a wider range, more `steps` "
@@ -116,9 +111,8 @@ def _rates(start: Any, stop: Any, steps: Any) -> np.ndarray:
 
 
 def _by_name(model: keras.Model) -> dict[str, keras.Optimizer]:
-    members = optimizers.members(model.optimizer)
-    is_single = not optimizers.has_members(model.optimizer)
-    return {DEFAULT if is_single else member.name: member for member in members}
+    is_single = not has_members(model.optimizer)
+    return {DEFAULT if is_single else member.name: member for member in members(model.optimizer)}
 
 
 def _swept_name(model: keras.Model, asked: Any) -> str:
@@ -135,10 +129,10 @@ def _swept_name(model: keras.Model, asked: Any) -> str:
 def _sweeping(model: keras.Model, name: str) -> Iterator[keras.Variable]:
     """Yields a variable that sets one optimizer's rate, even in the place of a schedule."""
     others = _by_name(model)
-    if optimizers.has_members(swept := others.pop(name)):
+    if has_members(swept := others.pop(name)):
         raise ValueError(f"The optimizer {name!r} holds several, and has no one rate to sweep.")
     if not isinstance(rate := attribute(swept, _keras.RATE), keras.Variable):
-        with backend().outside_step(model):
+        with backend.outside_step(model):
             rate = keras.Variable(0.0, dtype=keras.config.floatx(), trainable=False)
     with (
         patched(swept, **{_keras.RATE: rate}),
@@ -161,9 +155,9 @@ def _only_building(idle: Iterable[keras.Optimizer]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
+def _undoing(mixin: MixinState, training: Steps) -> Iterator[None]:
     """First makes every variable that the steps will change, so that each has a value to keep."""
-    model, runner, block = mixin.model, inner.runner, inner.first_block()
+    model, runner, block = mixin.model, training.runner, training.first_block()
     runner.build(block)
     mark_built_if_without_call(model)
     if runner.runs_python and not model.built:
@@ -171,22 +165,21 @@ def _undoing(mixin: MixinState, inner: InnerLoop) -> Iterator[None]:
             "Only a step could build this model, and would change its first weights. Build it "
             "before `find_learning_rate`, as by calling it on a batch."
         )
-    runner.watches_effects = True
-    held = optimizers.all_optimizers(model) if runner.runs_python else []
+    held = all_optimizers(model) if runner.runs_python else []
     held = [one for one in held if not isinstance(one, OptimizerGroup)]  # It only hands on.
     with mixin.keeping_state(), _only_building(held):
         runner.dry_run(block)
-    variables, extra = StepVariables(mixin, runner), backend().extra_state(model)
-    with preserved([*optimizers.weights_and_optimizer_state(model), *variables.all()]):
+    variables, extra = StepVariables(mixin, runner), backend.extra_state(model)
+    with preserved([*weights_and_optimizer_state(model), *variables.by_key().values()]):
         try:
-            with backend().training_mode(model):
+            with runner.training_mode():
                 yield
         finally:
-            backend().restore_extra_state(model, extra)
+            backend.restore_extra_state(model, extra)
 
 
 def _losses(
-    mixin: MixinState, name: str, rate: keras.Variable, rates: np.ndarray, inner: InnerLoop
+    mixin: MixinState, name: str, rate: keras.Variable, rates: np.ndarray, training: Steps
 ) -> Iterator[float]:
     """Yields the loss of the batches on which each rate is used, just before the update."""
     model, key = mixin.model, mixin.meter.loss_key(name)
@@ -194,17 +187,17 @@ def _losses(
     every *= _by_name(model)[name].gradient_accumulation_steps or 1
     hooks = BatchHooks([], "train", model)
     before = _signs_of_use(model, name)
-    inner.feed.begin_epoch(len(rates) * every, wraps=True)
+    training.feed.begin_epoch(len(rates) * every, wraps=True)
     for index, value in enumerate(rates):
         rate.assign(value)
         model.reset_metrics()  # Which makes each log that of these steps alone.
-        if not all(inner.run_block(index * every + step, hooks) for step in range(every)):
+        if not all(training.run_block(index * every + step, hooks) for step in range(every)):
             raise ValueError(
                 f"The sweep needs {len(rates) * every} batches, but the data ran out and cannot "
                 "restart. Pass a function that returns a new iterator, or fewer `steps`."
             )
-        if (loss := inner.logs.get(key, inner.logs.get("loss"))) is None:
-            raise ValueError(f"The sweep needs the log 'loss'. Received {listed(inner.logs)}.")
+        if (loss := training.logs.get(key, training.logs.get("loss"))) is None:
+            raise ValueError(f"The sweep needs the log 'loss'. Received {listed(training.logs)}.")
         yield float(np.mean(loss))
     if _signs_of_use(model, name) == before:
         raise ValueError(

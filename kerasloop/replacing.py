@@ -9,11 +9,10 @@ from typing import Any
 import keras
 
 from kerasloop.arguments import Arguments
-from kerasloop.diagnostics.tracebacks import filter_traceback
 from kerasloop.mixin_state import state_of
 from kerasloop.mixing import ModelT, mix_in, reduced_as
 from kerasloop.model import CustomFitModel, default_arguments
-from kerasloop.utils.checks import listed
+from kerasloop.utils.checks import filter_traceback, listed
 from kerasloop.utils.introspection import overrides_any, pipeline_class
 
 _DATA = ("x", "y", "sample_weight")

@@ -32,7 +32,7 @@ from keras.optimizers import SGD, Adam
 
 import kerasloop
 from kerasloop import Update
-from kerasloop.backend.tensorflow import replicas
+from kerasloop.runners import tf_replicas
 from kerasloop.utils.wrapping import patched
 
 X, Y = regression(23)
@@ -205,7 +205,7 @@ def resumable(strategy, folder, callbacks=(), **budget):
 
 def begun_as_released(strategy, folder):
     """In the three steps of the stored run, both replicas drew the same dropout masks."""
-    with patched(replicas, _SEEDS_APART=0):
+    with patched(tf_replicas, _SEEDS_APART=0):
         resumable(strategy, folder, max_steps=3)
     return resumable(strategy, folder)
 

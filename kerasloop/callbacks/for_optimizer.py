@@ -1,11 +1,11 @@
-"""The callback that shows another one optimizer of several."""
+"""The callback that shows another one optimizer of several. Pickles name this module."""
 
 from typing import Any
 
 import keras
 
 from kerasloop.callbacks.wrappers import Forwarder, ModelView
-from kerasloop.updates.optimizers import RATE
+from kerasloop.updates.variables import RATE
 from kerasloop.utils.checks import error_message, listed
 
 

@@ -1,26 +1,22 @@
-"""The callbacks of one call."""
+"""The callbacks of one call, and their batch hooks around a block."""
 
 import collections
 import contextlib
-import functools
-import pathlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from kerasloop import _keras
-from kerasloop.callbacks.adapters import CallbackAdapter, adapter_for
-from kerasloop.callbacks.adapters.base import Journal
-from kerasloop.callbacks.batch_hooks import BatchHooks
-from kerasloop.callbacks.wrappers import HOOKS, innermost
-from kerasloop.checkpoint.schema import Attributes, HistoryState, WorkerState
-from kerasloop.diagnostics.step_record import Columns
-from kerasloop.diagnostics.stopwatch import Stopwatch
-from kerasloop.updates.optimizers import attribute_optimizers, unwrapped
-from kerasloop.utils import attributes
+from kerasloop.callbacks import adapters, csv_logger, tools
+from kerasloop.callbacks.adapters import BatchHookMode, CallbackAdapter
+from kerasloop.callbacks.wrappers import adapted, innermost
+from kerasloop.diagnostics.monitor import Stopwatch
+from kerasloop.updates.variables import attribute_optimizers, unwrapped
 from kerasloop.utils.checks import error_message, warn
-from kerasloop.utils.introspection import reachable
+from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import Values
 
 _callbacks = keras.callbacks
 _WRITERS = (
@@ -33,6 +29,23 @@ _WRITERS = (
 )
 _RATE_SETTERS = (_callbacks.LearningRateScheduler, _callbacks.ReduceLROnPlateau)
 
+# By package and class, so that no package need be imported.
+_ADAPTERS: dict[str, type[CallbackAdapter]] = {
+    "keras.BackupAndRestore": adapters.SaveFreqAdapter,
+    "keras.CSVLogger": csv_logger.CSVLoggerAdapter,
+    "keras.EarlyStopping": adapters.EarlyStoppingAdapter,
+    "keras.ModelCheckpoint": adapters.ModelCheckpointAdapter,
+    "keras.OrbaxCheckpoint": adapters.OrbaxAdapter,
+    "keras.ProgbarLogger": adapters.LastStepAdapter,
+    "keras.SwapEMAWeights": adapters.SwapEMAAdapter,
+    "keras.TensorBoard": tools.TensorBoardAdapter,
+    "keras.TerminateOnNaN": adapters.LastStepAdapter,  # A block halts by itself at such a loss.
+    "keras_tuner.TunerCallback": tools.TunerAdapter,
+    "mlflow.MlflowCallback": tools.MlflowAdapter,
+    "wandb.WandbMetricsLogger": tools.WandbAdapter,
+    "wandb.WandbModelCheckpoint": adapters.ModelCheckpointAdapter,
+}
+
 
 class CallbackManager:
     """The callbacks in their adapters. It calls their hooks, and gathers their state for a save."""
@@ -42,27 +55,20 @@ class CallbackManager:
         given = [c for c in self.given if is_chief or not isinstance(innermost(c), _WRITERS)]
         histories = [callback for callback in given if isinstance(callback, _callbacks.History)]
         self.history = histories[-1] if histories else _callbacks.History()
-        self._adapters = list(map(adapter_for, given if histories else [*given, self.history]))
-        for label, callback in self._labelled():
-            name = label.removesuffix(" 0")
-            callback.report_seconds = functools.partial(stopwatch.charge_callback, name)
+        wrapped = [_adapter_for(c, stopwatch) for c in given + [self.history] * (not histories)]
+        labels = [adapter.label for adapter in wrapped]
+        numbered = (f"{label} {labels[:index].count(label)}" for index, label in enumerate(labels))
+        self.adapters = dict(zip(numbered, wrapped, strict=True))
         self._stopwatch = stopwatch
-        self._changes: dict[str, attributes.Changes] = {}  # By label.
-        self.epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
-        note = _callbacks.LambdaCallback(
-            on_epoch_end=lambda _, logs: setattr(self, "epoch_logs", logs)
-        )
-        self.hooks = _callbacks.CallbackList([*self._adapters, note])
+        self._epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
+        note = _callbacks.LambdaCallback(on_epoch_end=lambda _, logs: self._epoch_logs.update(logs))
+        self.hooks = _callbacks.CallbackList([*wrapped, note])
 
     def has(self, kind: type | tuple[type, ...]) -> bool:
-        return any(isinstance(callback.inner, kind) for callback in self._adapters)
+        return any(isinstance(callback.inner, kind) for callback in self.adapters.values())
 
-    def has_tool(self, package: str) -> bool:
-        return any(c.builtin.__module__.partition(".")[0] == package for c in self._adapters)
-
-    def monitors(self) -> list[str]:
-        found = (getattr(innermost(callback), "monitor", None) for callback in self.given)
-        return [monitor for monitor in found if isinstance(monitor, str)]
+    def has_mlflow(self) -> bool:
+        return any(isinstance(one, tools.MlflowAdapter) for one in self.adapters.values())
 
     def set_model(self, model: keras.Model, params: Any) -> None:
         self._model = model
@@ -70,128 +76,176 @@ class CallbackManager:
         self.hooks.set_params(params)
 
     def attach(
-        self, model: keras.Model, params: Any, sets: list[str | None], cleanup: contextlib.ExitStack
+        self, sets: list[str | None], journal: Callable[[str], Any], cleanup: contextlib.ExitStack
     ) -> None:
-        """Prepares the callbacks and the history for training."""
-        self._warn_of_unreachable_rates(model)
-        model.history = self.history
-        self.set_model(model, params)
-        self.history.rows, self.history.steps = [], {}
-        self.history.seconds = self._stopwatch.seconds
-        vars(self.history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
-        self.history._set_names = [name for name in sets if name]
-        for callback in self._adapters:
-            callback.set_names = sets
-            callback.attach(cleanup)
-
-    def batch_hooks(self, phase: str) -> BatchHooks:
-        """Made for each epoch, since callbacks may rebind their hooks."""
-        return BatchHooks(self._adapters, phase, self._model)
-
-    def begin_validation(self, set_name: str | None) -> None:
-        for callback in self._adapters:
-            callback.set_name = set_name
-        self.hooks.on_test_begin()
-
-    def end_epoch(self, epoch: int, logs: dict[str, Any], skipped_sets: list[str | None]) -> None:
-        for callback in self._adapters:
-            callback.skipped_sets = skipped_sets
-        lengths = {key: len(values) for key, values in self.history.history.items()}
-        self.hooks.on_epoch_end(epoch, logs)
-        logged = {}
-        for key, values in self.history.history.items():
-            epochs = self.history._epochs_of.setdefault(key, [])
-            epochs += [epoch] * (len(values) - len(epochs))
-            if len(values) > lengths.get(key, 0):
-                logged[key] = values[-1]
-        self.history.rows.append(_row(epoch, logged))
-
-    def write_steps(self, first: int, columns: Columns) -> None:
-        for callback in self._adapters:
-            callback.write_steps(first, columns)
-
-    def before_closing(self) -> None:
-        for callback in self._adapters:
-            callback.before_closing()
-
-    # Checkpoints
-
-    def keep_journals(self, directory: pathlib.Path, resuming: bool) -> None:
-        """Call before `attach`."""
-        for label, callback in self._labelled():
-            callback.journal = Journal(directory / "kerasloop.journal", label)
-            callback.resuming = resuming
-
-    def watch_attributes(self, folder: pathlib.Path, cleanup: contextlib.ExitStack) -> None:
-        """Call after `on_train_begin`, which a resume calls too."""
-        for label, callback in self._labelled():
-            if not (callback.has_state() or isinstance(callback.inner, _callbacks.History)):
-                self._changes[label] = attributes.Changes(
-                    callback.inner, callback.plain_attributes, folder
-                )
-                cleanup.callback(self._changes[label].close)
-
-    def state_readers(self) -> dict[str, Callable[[], Any]]:
-        return {label.removesuffix(" 0"): one.custom_state for label, one in self._labelled()}
-
-    def attribute_state(self) -> dict[str, Attributes]:
-        return {label: changes.state() for label, changes in self._changes.items()}
-
-    def holder_of(self, is_wanted: Callable[[Any], bool]) -> str | None:
-        """Returns the class of a callback that can reach such an object."""
-        for callback in (adapter.inner for adapter in self._adapters):
-            hooks = [getattr(callback, hook, None) for hook in HOOKS]
-            if any(map(is_wanted, reachable([*vars(callback).values(), *hooks]))):
-                return type(callback).__name__
-        return None
-
-    def builtin_state(self) -> dict[str, Any]:
-        return {label: callback.builtin_state() for label, callback in self._labelled()}
-
-    def custom_state(self) -> dict[str, Any]:
-        return {label: callback.custom_state() for label, callback in self._labelled()}
-
-    def history_state(self) -> HistoryState:
-        epochs, epochs_of = self.history.epoch, self.history._epochs_of
-        return {
-            "epochs": list(epochs),
-            "logs": {key: list(values) for key, values in self.history.history.items()},
-            "epochs_of": {key: list(some) for key, some in epochs_of.items() if some != epochs},
-        }
-
-    def restore(self, worker: WorkerState, history: HistoryState) -> None:
-        for label, callback in self._labelled():
-            if label in worker["stock_callbacks"]:
-                callback.restore_builtin_state(worker["stock_callbacks"][label])
-            callback.restore_custom_state(worker["own_callbacks"].get(label))
-            if label in self._changes and label in worker["callback_attributes"]:
-                self._changes[label].restore(worker["callback_attributes"][label])
-        self.history.epoch, self.history.history = history["epochs"], history["logs"]
-        every_epoch = {key: list(history["epochs"]) for key in history["logs"]}
-        self.history._epochs_of = every_epoch | history["epochs_of"]
-        logged: dict[int, dict[str, Any]] = collections.defaultdict(dict)
-        for key, values in history["logs"].items():
-            for epoch, value in zip(self.history._epochs_of[key], values, strict=False):
-                logged[epoch][key] = value
-        self.history.rows = [_row(epoch, logged[epoch]) for epoch in history["epochs"]]
-
-    def _labelled(self) -> list[tuple[str, CallbackAdapter]]:
-        labels = [callback.label for callback in self._adapters]
-        return [
-            (f"{label} {labels[:index].count(label)}", self._adapters[index])
-            for index, label in enumerate(labels)
-        ]
-
-    def _warn_of_unreachable_rates(self, model: keras.Model) -> None:
-        if not self.has(_RATE_SETTERS):
-            return
+        """Prepares the callbacks and the history for training. `journal` makes one by its label."""
+        model, history = self._model, self.history
         reached = [unwrapped(model.optimizer), *getattr(model.optimizer, "optimizers", [])]
-        if any(unwrapped(held) not in reached for held in attribute_optimizers(model)):
+        if self.has(_RATE_SETTERS) and any(
+            unwrapped(one) not in reached for one in attribute_optimizers(model)
+        ):
             warn(
                 "A learning-rate callback cannot reach the optimizers that the model keeps as "
                 "plain attributes. Pass them as `compile(optimizer={name: optimizer})`, and use "
                 "`self.optimizers[name]` in the step."
             )
+        model.history = history
+        history.rows, history.steps, history.seconds = [], {}, self._stopwatch.seconds
+        vars(history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
+        history._set_names = [name for name in sets if name]
+        for label, callback in self.adapters.items():
+            callback.prepare(sets, journal(label), cleanup)
+
+    def batch_hooks(self, phase: str) -> "BatchHooks":
+        """Made for each epoch, since callbacks may rebind their hooks."""
+        return BatchHooks(list(self.adapters.values()), phase, self._model)
+
+    def begin_validation(self, set_name: str | None) -> None:
+        for callback in self.adapters.values():
+            callback.validated.append(set_name)
+        self.hooks.on_test_begin()
+
+    def end_epoch(self, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the logs with what the callbacks added."""
+        history, logged, self._epoch_logs = self.history, {}, {}
+        lengths = {key: len(values) for key, values in history.history.items()}
+        self.hooks.on_epoch_end(epoch, logs)
+        for callback in self.adapters.values():
+            callback.validated.clear()
+        for key, values in history.history.items():
+            epochs = history._epochs_of.setdefault(key, [])
+            epochs += [epoch] * (len(values) - len(epochs))
+            if len(values) > lengths.get(key, 0):
+                logged[key] = values[-1]
+        history.rows.append(_row(epoch, logged))
+        return self._epoch_logs
+
+    def builtin_state(self) -> State:
+        return {label: callback.builtin_state() for label, callback in self.adapters.items()}
+
+    def load_builtin_state(self, state: State) -> None:
+        for label in filter(state.__contains__, self.adapters):
+            self.adapters[label].restore_builtin_state(state[label])
+
+    def custom_state(self) -> State:
+        return {label: callback.custom_state() for label, callback in self.adapters.items()}
+
+    def load_custom_state(self, state: State) -> None:
+        for label, callback in self.adapters.items():
+            if state.get(label) is not None and callback.has_state():
+                callback.inner.load_state_dict(state[label])
+
+    def attribute_holders(self) -> dict[str, tuple[Any, Callable[[Any], Values]]]:
+        """Returns the callbacks whose plain attributes are saved, each with what reads those."""
+        return {
+            label: (one.inner, one.plain_attributes)
+            for label, one in self.adapters.items()
+            if not (one.has_state() or isinstance(one.inner, _callbacks.History))
+        }
+
+    def history_state(self) -> State:
+        """Leaves out an epoch at whose end a hook has failed."""
+        history, epochs_of = self.history, self.history._epochs_of
+        epochs = history.epoch[: len(history.rows)]
+        return {
+            "epochs": epochs,
+            "logs": {
+                key: logs[: len(epochs_of[key])]
+                for key, logs in history.history.items()
+                if key in epochs_of
+            },
+            "epochs_of": {key: list(some) for key, some in epochs_of.items() if some != epochs},
+        }
+
+    def load_history(self, state: State) -> None:
+        history, logged = self.history, collections.defaultdict[int, State](dict)
+        history.epoch, history.history = state["epochs"], state["logs"]
+        history._epochs_of = {key: list(history.epoch) for key in state["logs"]} | state[
+            "epochs_of"
+        ]
+        for key, values in state["logs"].items():
+            for epoch, value in zip(history._epochs_of[key], values, strict=False):
+                logged[epoch][key] = value
+        history.rows = [_row(epoch, logged[epoch]) for epoch in history.epoch]
+
+
+class BatchHooks:
+    """The batch hooks of one epoch or validation, each called once for every `stride` steps."""
+
+    def __init__(self, callbacks: list[CallbackAdapter], phase: str, model: keras.Model) -> None:
+        self.stride = model.steps_per_execution
+        self._model = model
+        self._phase = phase
+        modes = {callback: callback.hook_mode(phase) for callback in callbacks}
+        self._all = [c for c in callbacks if modes[c] is not BatchHookMode.NONE]
+        self._each = [c for c in self._all if modes[c] is not BatchHookMode.LAST_STEP]
+        self.needs_each_step = bool(self._each)
+        self.is_immediate = BatchHookMode.IMMEDIATE in modes.values()
+        self.halts_on_nan = any(c.builtin is keras.callbacks.TerminateOnNaN for c in self._all)
+        self._early = [callback for callback in self._each if callback.acts_before_steps(phase)]
+        # Whether all the callbacks have had the same calls. One that raised counts as called,
+        # unless it has a `state_dict` that the error may have torn.
+        self.in_sync = True
+
+    def steps_until_due(self, step: int) -> float:
+        """Returns in how many steps from `step` a callback has to see the model."""
+        calls = math.inf
+        if self.is_immediate or self.stop_is_asked():  # After a stop, `fit` makes one more call.
+            calls = 1
+        elif self._phase == "train":
+            calls = min((c.calls_until_due(self.stride) for c in self._all), default=calls)
+        return calls * self.stride - step % self.stride
+
+    def stop_is_asked(self) -> bool:
+        return self._model.stop_training if self._phase == "train" else self._model.stop_evaluating
+
+    def before(self, step: int) -> None:
+        if step % self.stride == 0:
+            for callback in self._each:
+                try:
+                    getattr(callback, f"on_{self._phase}_batch_begin")(step, logs={})
+                except Exception:
+                    self.in_sync = self._early[:1] == [callback] and not callback.has_state()
+                    raise
+
+    def after(self, first: int, count: int, logs: Callable[[int], dict[str, Any]]) -> None:
+        overrun = 0
+        for offset in range(0 if self._each else count - 1, count):
+            step = first + offset
+            if offset:
+                self.before(step)
+            if (step + 1) % self.stride == 0:
+                self._end(step, logs(offset), is_last=offset == count - 1)
+                overrun = overrun or (count - 1 - offset) * bool(self.stop_is_asked())
+        if overrun:
+            warn(
+                f"A callback with `async_safe = True` asked to stop, but {overrun} more steps had "
+                "already run. To stop at once, drop `async_safe` or pass `max_block_steps=1`."
+            )
+
+    def finish(self, steps: int, logs: dict[str, Any]) -> None:
+        """Ends the last group of steps, if it is a short one."""
+        if steps % self.stride:
+            self._end(steps - 1, dict(logs), is_last=True)
+
+    def _end(self, step: int, logs: dict[str, Any], is_last: bool) -> None:
+        for callback in self._all if is_last else self._each:
+            try:
+                getattr(callback, f"on_{self._phase}_batch_end")(step, logs=logs)
+            except Exception:
+                last = self._each[-1:] if is_last else self._each
+                self.in_sync = last in ([], [callback]) and not callback.has_state()
+                raise
+
+
+def _adapter_for(callback: keras.callbacks.Callback, stopwatch: Stopwatch) -> CallbackAdapter:
+    """Returns the callback in the adapter for its class, or for its nearest known base."""
+    inner, callback = innermost(callback), adapted(callback)
+    for cls in type(inner).__mro__:
+        if adapter := _ADAPTERS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}"):
+            return adapter(callback, cls, stopwatch)
+    general = adapters.MonitorAdapter if _keras.is_monitor(inner) else CallbackAdapter
+    return general(callback, keras.callbacks.Callback, stopwatch)
 
 
 def _row(epoch: int, logs: dict[str, Any]) -> dict[str, Any]:

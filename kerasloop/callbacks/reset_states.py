@@ -1,11 +1,11 @@
-"""The callback that resets stateful recurrent layers."""
+"""The callback that resets stateful recurrent layers. Pickles name this module."""
 
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from kerasloop.backend import backend
+from kerasloop import backend
 from kerasloop.updates.variables import recurrent_states
 
 
@@ -29,7 +29,7 @@ class ResetStates(keras.callbacks.Callback):
         self._reset()
 
     def on_test_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._restore = backend().snapshot(recurrent_states(self.model))
+        self._restore = backend.snapshot(recurrent_states(self.model))
         self._reset()
 
     def on_test_end(self, logs: dict[str, Any] | None = None) -> None:

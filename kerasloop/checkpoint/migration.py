@@ -1,11 +1,18 @@
-"""Bringing the state of an earlier format up to the one in `schema.py`."""
+"""The version of the checkpoint format, and all that brings an earlier one up to it."""
 
 import csv
 import io
 from typing import Any
 
-from kerasloop.callbacks.adapters.csv_logger import as_row
-from kerasloop.checkpoint import schema
+import keras
+
+from kerasloop.callbacks.csv_logger import as_row
+from kerasloop.updates.variables import metric_variables
+from kerasloop.utils.codec import State
+
+VERSION = 5  # Any change to what a part saves needs a new one, and a step in `migrated`.
+OLD_DEBRIS = "kerasloop-partial"  # The folder that a kill may have left in version 1.
+
 
 _MODEL_KEYS = {
     "model's weights": "weights",
@@ -33,13 +40,13 @@ _CALLBACK_KEYS = {
 }
 
 
-def migrated(state: Any, version: int) -> schema.RunState:
+def migrated(state: Any, version: int) -> State:
     for step in [_from_version_1, _from_version_2, _from_version_3, _from_version_4][version - 1 :]:
         state = step(state)
     return state
 
 
-def _from_version_4(state: dict[str, Any]) -> dict[str, Any]:
+def _from_version_4(state: State) -> State:
     if settings := state["settings"]:
         weights = {"`class_weight`": settings["losses"].pop("`class_weight`")}
         settings |= {"other_options": weights, "layers": None, "steering": {}}
@@ -52,12 +59,9 @@ def _from_version_4(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _feed_from_version_4(feed: dict[str, Any], backend: str) -> None:
-    last = feed["last_pass"]
-    feed["last_pass"] = {key: last[key] for key in ("number", "batches", "origin")} | {
-        "start": None
-    }
-    feed["cuts"] = [(last["number"], last["batches"])] * last["is_cut"]
+def _feed_from_version_4(feed: State, backend: str) -> None:
+    last = feed["last_pass"] = feed["last_pass"] | {"start": None}
+    feed["cuts"] = [(last["number"], last["batches"])] * last.pop("is_cut")
     feed |= {"first_fingerprints": None, "uses_model": False, "rows_vary": False, "first_epoch": 0}
     # On PyTorch the source has its own stream of that generator, though it was listed here.
     feed["drawn_from"] = [name for name in feed["drawn_from"] if name != backend]
@@ -65,7 +69,7 @@ def _feed_from_version_4(feed: dict[str, Any], backend: str) -> None:
         _feed_from_version_4(member, backend)
 
 
-def _end_short_passes(feed: dict[str, Any], signature: dict[str, Any]) -> None:
+def _end_short_passes(feed: State, signature: State) -> None:
     """In a `Zip`, arrays that have just given a short batch go on with their next pass."""
     for key, member in feed["members"].items():
         own = signature["members"][key]
@@ -76,11 +80,11 @@ def _end_short_passes(feed: dict[str, Any], signature: dict[str, Any]) -> None:
         _end_short_passes(member, own)
 
 
-def _from_version_3(state: dict[str, Any]) -> dict[str, Any]:
+def _from_version_3(state: State) -> State:
     return state | {"record": None}
 
 
-def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+def _from_version_2(state: State) -> State:
     for worker in state["workers"]:
         for inner in [worker["training"], *worker["validation"].values()]:
             inner["data"] |= {"members": {}, "leaders": []}
@@ -88,7 +92,7 @@ def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+def _from_version_1(state: State) -> State:
     def signature(keys: dict[str, str]) -> Any:
         return {keys[key]: value for key, value in state["description"].items() if key in keys}
 
@@ -105,7 +109,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _worker(worker: dict[str, Any]) -> dict[str, Any]:
+def _worker(worker: State) -> State:
     return {
         "variables": {
             f"ordered-{key}" if key.startswith("metric/") else key: values
@@ -120,7 +124,7 @@ def _worker(worker: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _inner_loop(inner: dict[str, Any]) -> dict[str, Any]:
+def _inner_loop(inner: State) -> State:
     data, runner = inner["data"], inner["runner"]
     number = data["passes"] if data["index"] else max(data["passes"] - 1, 0)
     last_pass = {"number": number, "batches": data["index"], "origin": None}
@@ -133,7 +137,7 @@ def _inner_loop(inner: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _callback(state: dict[str, Any]) -> dict[str, Any]:
+def _callback(state: State) -> State:
     if "text" not in state:
         return {_CALLBACK_KEYS.get(key, key): value for key, value in state.items()}
     text = state["text"]  # A `CSVLogger`'s whole file.
@@ -141,3 +145,8 @@ def _callback(state: dict[str, Any]) -> dict[str, Any]:
     columns, *lines = [*filter(None, csv.reader(io.StringIO(text), delimiter=separator))] or [[]]
     rows = [as_row(columns, line) for line in lines]
     return {"columns": columns, "rows": rows, "without_journal": True}
+
+
+def variables_of_version_1(metrics: list[keras.Metric]) -> State:
+    """That knew the compiled metrics only by their order."""
+    return {f"ordered-metric/{key}": one for key, one in metric_variables(metrics).items()}

@@ -1,11 +1,24 @@
-"""The options of a checkpoint."""
+"""The options of a checkpoint, and the checkpointer that follows them. Pickles name this module."""
 
+import contextlib
 import datetime
+import math
 import os
 import pathlib
+import time
+from collections.abc import Callable, Mapping
 
+import keras
+
+from kerasloop.backend.base import Context
+from kerasloop.checkpoint.parts import Stateful, Weights, refuse_other_run
+from kerasloop.checkpoint.store import Saved, Store
+from kerasloop.data.cluster import Cluster
 from kerasloop.utils import checks
-from kerasloop.utils.checks import error_message
+from kerasloop.utils.checks import error_message, warn
+from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import uninterruptible
+from kerasloop.utils.wrapping import patched
 
 
 class Checkpoint:
@@ -56,3 +69,116 @@ class Checkpoint:
             f"Checkpoint({str(self.directory)!r}, every_steps={self.every_steps}, "
             f"every_seconds={self.every_seconds}, keep={self.keep}, replay={self.replay!r})"
         )
+
+
+class Checkpointer:
+    """The keeper of one run's saves. It is given the run's parts by name, and knows none of them.
+
+    Each worker saves its `own` parts. Only the chief saves the `shared` ones and the weights.
+    """
+
+    def __init__(
+        self,
+        options: Checkpoint,
+        cluster: Cluster,
+        weights: Weights,
+        *,
+        shared: Mapping[str, Stateful],
+        own: Mapping[str, Stateful],
+    ) -> None:
+        self.saved: State = {}  # By part, the state that `open` found.
+        self._options = options
+        self._cluster = cluster
+        self._weights = weights
+        self._shared = shared
+        self._own = own
+        self._store = Store(options.directory, options.keep)
+        self._file = b""  # The weights that `open` found.
+        self._held: tuple[State | Exception, Callable[[], None]] | None = None
+        self._last_save = time.monotonic()
+        self._saved_step = 0
+        self._has_refused = False
+
+    def open(self, cleanup: contextlib.ExitStack) -> None:
+        """Takes the folder until the call ends, and reads the newest checkpoint in it."""
+        store, cluster, found = self._store, self._cluster, list[Saved | None]()
+        cluster.broadcast(lambda: cleanup.enter_context(store.locked()))
+
+        def read() -> str | None:
+            found.append(newest := store.newest())
+            return newest.folder.name if newest else None
+
+        if len(set(names := cluster.gather_results(read))) > 1:
+            raise ValueError(
+                f"The workers found different checkpoints, {names}, in '{store.directory}'. "
+                "They must all see the same folder."
+            )
+        if saved := found[0]:
+            workers, now = (
+                saved.state["workers"],
+                {"backend": keras.config.backend(), "workers": cluster.size},
+            )
+            refuse_other_run(now, saved.state | {"workers": len(workers)}, store.directory)
+            self.saved, self._file = saved.state | workers[cluster.rank], saved.weights
+
+    def load(self, *names: str) -> None:
+        for name in names:
+            {**self._shared, **self._own}[name].load_state_dict(self.saved[name])
+
+    def load_weights(self, step: int) -> None:
+        """`step` is the one that they were saved at."""
+        self._weights.load_file(self._file)
+        self._file, self._saved_step = b"", step
+
+    def steps_until_due(self, step: int) -> float:
+        every = self._options.every_steps
+        return every - step % every if every else math.inf
+
+    def is_due(self, step: int) -> bool:
+        steps, seconds = self._options.every_steps, self._options.every_seconds
+        waited = time.monotonic() - self._last_save
+        return bool(steps and step % steps == 0) or bool(seconds and waited >= seconds)
+
+    def has_saved(self, step: int) -> bool:
+        return step <= self._saved_step
+
+    def holding(self) -> Context:
+        """Returns a context in which a save is of the present weights, and of the `own` parts."""
+        state: State | Exception
+        try:
+            state = self._own_state()
+        except Exception as error:  # A `state_dict` may need what a hook is about to set.
+            state = error
+        return patched(self, _held=(state, self._weights.snapshot()))
+
+    @uninterruptible
+    def save(self, step: int, has_bad_loss: bool) -> None:
+        """A run that has diverged pushes out no good save."""
+        workers = self._cluster.gather_results(self._own_state)
+        restore_weights = self._held and self._held[1]
+        with contextlib.ExitStack() as stack:
+            if restore_weights:
+                stack.callback(self._weights.snapshot())
+                restore_weights()
+            self._cluster.broadcast(lambda: self._write(step, workers, has_bad_loss))
+        self._last_save, self._saved_step = time.monotonic(), step
+
+    def _own_state(self) -> State:
+        if self._held is None:
+            return {name: part.state_dict() for name, part in self._own.items()}
+        if isinstance(state := self._held[0], Exception):
+            raise state
+        return state
+
+    def _write(self, step: int, workers: list[State], has_bad_loss: bool) -> None:
+        if (are_finite := self._weights.are_finite()) and not has_bad_loss:
+            state = {name: part.state_dict() for name, part in self._shared.items()}
+            state |= {"backend": keras.config.backend(), "workers": workers}
+            self._store.write(state, self._weights.file())
+        elif not self._has_refused:
+            self._has_refused = True
+            reason = "loss is" if are_finite else "trainable weights are"
+            warn(
+                f"The run has diverged, and is not saved at step {step}: its {reason} not finite. The "
+                f"next call goes on from the last good save in '{self._store.directory}', if any."
+            )

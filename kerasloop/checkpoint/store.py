@@ -16,15 +16,14 @@ from collections.abc import Iterator
 
 import filelock
 
-from kerasloop.checkpoint.migration import migrated
-from kerasloop.checkpoint.schema import VERSION, RunState
+from kerasloop.checkpoint.migration import OLD_DEBRIS, VERSION, migrated
 from kerasloop.utils import codec
 from kerasloop.utils.checks import warn
+from kerasloop.utils.codec import State
 
 WEIGHTS, STATE, DATA, MANIFEST = "model.weights.h5", "state.json", "state.bin", "manifest.json"
 _UNFINISHED = "unfinished"  # Tells a save that was cut short from one that was damaged later.
 _NUMBERED = re.compile(r"kerasloop-\d{8,}")
-_PARTIAL = "kerasloop-partial"  # What a kill may have left while version 1 was written.
 _LOCK = "kerasloop.lock"
 # How a file system says that it has no such call. 524 is Linux's own ENOTSUPP, as from NFS.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524}
@@ -35,7 +34,7 @@ class Saved:
     """One checkpoint, read and checked."""
 
     folder: pathlib.Path
-    state: RunState
+    state: State
     weights: bytes  # The content of `model.weights.h5`.
 
 
@@ -50,7 +49,7 @@ class Store:
         self.directory = directory.absolute()
         self._keep = keep
         self._encoder = codec.Encoder()
-        self._useless = [self.directory / _PARTIAL]  # Removed after the next save.
+        self._useless = [self.directory / OLD_DEBRIS]  # Removed after the next save.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -95,7 +94,7 @@ class Store:
             )
         return None
 
-    def write(self, state: RunState, weights: memoryview) -> None:
+    def write(self, state: State, weights: memoryview) -> None:
         text, data = self._encoder.encode(state)
         files: dict[str, bytes | memoryview] = {WEIGHTS: weights, STATE: text, DATA: data}
         checksums = {name: zlib.crc32(content) for name, content in files.items()}

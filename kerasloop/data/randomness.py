@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
@@ -12,49 +12,28 @@ import numpy as np
 
 from kerasloop import _keras
 
-States = dict[str, Any]
+States = dict[str, Any]  # By "numpy", "python", "torch" and "keras".
 
 _NAMES = ("numpy", "python", "torch")
 
 
-def capture() -> States:
+def capture(names: Collection[str] = _NAMES) -> States:
     """Returns the states as plain data, which `==` can compare and a checkpoint can hold."""
-    version, words, spare = random.getstate()
-    states = {
-        "numpy": _numpy_state(),
-        "python": (version, np.array(words, np.uint32).tobytes(), spare),
-    }
-    return states | ({"torch": state} if (state := _torch_state()) else {})
+    states: States = {}
+    if "numpy" in names:
+        states["numpy"] = _numpy_state()
+    if "python" in names:
+        version, words, spare = random.getstate()
+        states["python"] = version, np.array(words, np.uint32).tobytes(), spare
+    if "torch" in names and (torch := sys.modules.get("torch")):  # A loader's, on any backend.
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+    return states
 
 
 def of_source() -> States:
     """Adds the global seed generator of Keras. While a source is read, that is its own."""
     generator = _keras.existing_global_seed_generator()
     return capture() | {"keras": generator and generator.state.numpy().tolist()}
-
-
-def _torch_state() -> bytes | None:
-    """A `DataLoader` draws from this generator on any backend."""
-    torch = sys.modules.get("torch")
-    return torch.get_rng_state().numpy().tobytes() if torch else None
-
-
-def _seeded_torch_state(seed: int) -> bytes:
-    return sys.modules["torch"].Generator().manual_seed(seed).get_state().numpy().tobytes()
-
-
-def _numpy_state() -> Any:
-    state = np.random.get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":
-        return _without_arrays(state)
-    key, place = state["state"]["key"], state["state"]["pos"]
-    return "MT19937", key.tobytes(), place, state["has_gauss"], state["gauss"]
-
-
-def _without_arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def restore(states: States) -> None:
@@ -75,18 +54,6 @@ def restore(states: States) -> None:
         _keras.swap_global_seed_generator(generator)
 
 
-@contextlib.contextmanager
-def _noting_draws(drawn_from: set[str]) -> Iterator[None]:
-    """Adds the names of the generators that are drawn from meanwhile."""
-    readers = _numpy_state, random.getstate, _torch_state
-    before = [read() for read in readers]
-    try:
-        yield
-    finally:
-        states = zip(_NAMES, readers, before, strict=True)
-        drawn_from.update(name for name, read, state in states if read() != state)
-
-
 class SourceRandomness:
     """The random generators that a source sees while it is read.
 
@@ -97,77 +64,48 @@ class SourceRandomness:
     """
 
     def __init__(self, private: str | None = None) -> None:
-        self.origin: States | None = None  # The generators just before the first batch.
-        self.drawn_from: set[str] = set()  # The global generators that the source uses.
-        self.is_private = private is not None
-        self.torch_stream: bytes | None = None
-        self._name = private
+        self._private = private
+        self._own: States = _derived(private) if private else {}
+        self._names = _NAMES if private else ("torch",) * (keras.config.backend() == "torch")
         self._seed_generator = None
-        self._private: States | None = None
-        if private is not None:
-            self.origin = self._private = _derived(private)
+        self.shared = [name for name in _NAMES if name not in self._names]
+        self.origin: States | None = self._own or None  # The generators before the first batch.
 
-    def begin_at(self, origin: States) -> None:
+    def begin_at(self, origin: States, rewinds: bool) -> None:
         self.origin = origin
-        if self.is_private:
-            self._private = origin
-        else:
+        if rewinds and self._private:
+            self._own = origin
+        elif rewinds:
             restore(origin)
 
     def go_on_from(self, earlier: "SourceRandomness") -> None:
         """Takes over the streams that an earlier call left, for the same iterator."""
-        self.torch_stream, self._seed_generator = earlier.torch_stream, earlier._seed_generator
-        if self.is_private and earlier.is_private:
-            self._private = earlier._private
+        self._seed_generator = earlier._seed_generator
+        if self._names == earlier._names:
+            self._own = earlier._own
 
     def branch_off(self, salt: int) -> None:
         """Keeps a source that starts afresh from repeating the numbers of its own streams."""
-        if self.is_private:
-            self.begin_at(_derived(f"{self._name} {salt}"))
-        elif self._has_torch_stream():
-            self.torch_stream = _seeded_torch_state(zlib.crc32(_torch_state() or b"", salt))
+        if self._private:
+            self.begin_at(_derived(f"{self._private} {salt}"), rewinds=True)
+        elif self._names:
+            self._own = _torch_stream(zlib.crc32(capture(["torch"])["torch"], salt))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         self.origin = self.origin or capture()
+        outer, is_first = capture(self._names), not self._own
         outer_seeds = _keras.swap_global_seed_generator(self._seed_generator)
+        restore(self._own)
         try:
-            with (
-                self._private_streams() if self.is_private else _noting_draws(self.drawn_from),
-                self._torch_stream() if self._has_torch_stream() else contextlib.nullcontext(),
-            ):
-                yield
+            yield
         finally:
             self._seed_generator = _keras.swap_global_seed_generator(outer_seeds)
-            if self._has_torch_stream():  # The global one is the step's, however far this reads.
-                self.drawn_from.discard("torch")
-
-    def _has_torch_stream(self) -> bool:
-        return not self.is_private and keras.config.backend() == "torch"
-
-    @contextlib.contextmanager
-    def _torch_stream(self) -> Iterator[None]:
-        outer, is_first = _torch_state() or b"", self.torch_stream is None
-        restore({"torch": self.torch_stream or outer})
-        try:
-            yield
-        finally:
-            self.torch_stream = _torch_state()
-            # The source keeps the script's stream if it draws at once. Otherwise the step does.
-            if is_first and self.torch_stream != outer:
-                outer = _seeded_torch_state(zlib.crc32(outer))
-            elif is_first:
-                self.torch_stream = _seeded_torch_state(zlib.crc32(outer))
-            restore({"torch": outer})
-
-    @contextlib.contextmanager
-    def _private_streams(self) -> Iterator[None]:
-        outer = capture()
-        restore(self._private or {})
-        try:
-            yield
-        finally:
-            self._private = capture()
+            self._own = capture(self._names)
+            if is_first and outer:
+                # The source keeps the script's stream if it draws at once. Otherwise the step does.
+                other = _torch_stream(zlib.crc32(outer["torch"]))
+                self._own, outer = (other, outer) if self._own == outer else (self._own, other)
             restore(outer)
 
 
@@ -177,6 +115,25 @@ def _derived(name: str) -> States:
     seed = zlib.crc32(repr((name, outer["numpy"])).encode())
     np.random.seed(seed)
     random.seed(seed)
-    derived = capture() | ({"torch": _seeded_torch_state(seed)} if "torch" in outer else {})
+    derived = capture() | (_torch_stream(seed) if "torch" in outer else {})
     restore(outer)
     return derived
+
+
+def _torch_stream(seed: int) -> States:
+    generator = sys.modules["torch"].Generator().manual_seed(seed)
+    return {"torch": generator.get_state().numpy().tobytes()}
+
+
+def _numpy_state() -> Any:
+    state = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return _without_arrays(state)
+    key, place = state["state"]["key"], state["state"]["pos"]
+    return "MT19937", key.tobytes(), place, state["has_gauss"], state["gauss"]
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -1,91 +1,111 @@
-"""The source for batches that come one after another."""
+"""Streams: the kinds of data whose batches come one after another, and how each is drawn from."""
 
+import collections
+import concurrent.futures
 import contextlib
 import copy
-import dataclasses
 import itertools
-import math
+import numbers
 import operator
+import reprlib
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import ops
 
-from kerasloop.checkpoint.schema import DataSignature
+from kerasloop import _keras
 from kerasloop.data import randomness
-from kerasloop.data.block import BatchSpec, Block, Shape
-from kerasloop.data.leaves import as_leaf, flat_if_series
-from kerasloop.data.model_use import noting_use, refers_to_model
-from kerasloop.data.parts import part_specs
-from kerasloop.data.source import Position, Source
-from kerasloop.data.structure import Structure, describe, flatten, is_tuple, leaf_count
-from kerasloop.utils.checks import warn
+from kerasloop.data.batch import MAX_BLOCK_STEPS, OPAQUE, BatchSpec, Block, arrays_in, split_parts
+from kerasloop.data.convert import as_leaf, flat_if_series, is_array
+from kerasloop.data.source import Order, Reading
+from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import reachable
+from kerasloop.utils.nest import LEAF, Structure, flatten, leaf_count, parts_of, unflatten
+from kerasloop.utils.wrapping import attribute, wrapped
 
 ENDLESS_LENGTH = 2**40  # Libraries write "endless" as `sys.maxsize`, and then divide it by batches.
 _END = object()
 _REPLAY_SECONDS = 0.1
 _MOST_EMPTY_BATCHES = 1000  # In a row.
+MAX_CACHED_BYTES = 1 << 30
+_LEAST_BATCH_BYTES = 4 << 10  # So that an endless stream of tiny batches is soon refused too.
+
+# Each of these ends only when its parent does.
+_LASTING = {"Batch", "Filter", "Map", "MapWithIndex", "Prefetch", "ProcessPrefetch", "RandomMap"}
+_LASTING |= {"Rebatch", "Repeat", "ThreadPrefetch", "WindowShuffle", "WithOptions", "_WithSeed"}
+_READING_METHODS = ("__call__", "__getitem__", "__iter__", "__next__")
+_dataset_of_this_worker: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
-class BatchRules:
-    """The rules that a model sets for the batches of a stream."""
+class Drawn(NamedTuple):
+    """Batches that were drawn from a stream."""
 
-    model: keras.Model
-    rows_match: bool  # Targets and weights need a row for each row of the inputs.
-    packs_arrays: bool  # A `PyDataset`'s bare array `x` becomes `(x,)`, as in `fit`.
-    flat_series: bool  # A pandas series gets no second axis.
+    block: Block
+    first: int  # The index of the first in its pass.
+    marks: list[State]  # The place after each, if the stream can save its position.
 
 
-class StreamSource(Source):
+class Stream:
     """An iterator, which lasts one pass, or an iterable or a function, asked again for each."""
 
-    def __init__(self, name: str, data: Any, rules: BatchRules) -> None:
-        super().__init__(name)
+    shapes_vary: bool | None = None
+    replays_pass = False  # Its state leads only to the start of a pass, which is then read again.
+    reads_in_background = False  # On threads of its own, however little is asked of it.
+    is_distributed = False
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        self.reading = reading
         self.data = data
+        self.passes = self.index = 0  # Of the next batch to draw.
+        self.drained = False  # This pass has no more batches.
         self.restarts = not isinstance(data, Iterator)
         length, self.endless = self._measure()
         self.endless |= (length or 0) >= ENDLESS_LENGTH
         self.length = None if self.endless else length
         self.replays = not (hasattr(data, "state_dict") and hasattr(data, "load_state_dict"))
         self.may_hold_position = hasattr(data, "__iter__") or not self.replays
-        self.uses_model = refers_to_model(data)
-        self._rules = rules
+        self.uses_model = _refers_to_model(data)  # As far as has been seen.
+        self.order = Order(shuffles=False)
+        self.first_epoch = reading.first_epoch
+        self._first_length = length
+        self._iterator: Any = None
+        self._structure: Structure = None  # Of the last batch.
         self._empty_batches = 0  # In a row.
         self._inputs_match = True  # In their rows, in every batch so far.
-        self._iterator: Iterator[Any] | None = None
-        self._structure: Structure = None
-        self._first_length = length
-        self._loaded_at = Position()  # Where a state was loaded.
-        self._rest_of_loaded_pass = 0  # The batches that came after that place.
+        self._is_torch = keras.config.backend() == "torch"
+        # A custom step gets its containers as from `fit`, which passes on a loader's batches.
+        is_loader = hasattr(data, "collate_fn") and reading.class_weight is None
+        self._is_opaque = reading.keeps_containers and self._is_torch and is_loader
+        sequence = list if self._is_torch else None
+        self._nesting = (sequence, False) if reading.keeps_containers else (tuple, True)
 
-    def read(self, into: list[Block], count: int, seconds: float) -> None:
+    def draw(self, into: list[Drawn], count: int, seconds: float) -> None:
+        """Appends up to `count` batches. Those before an error are in `into` when it is raised."""
         deadline = time.perf_counter() + seconds
         iterator = self._current_iterator()
-        tracks_state = self.tracks_position and not self.replays
+        takes_marks = self.reading.folder is not None and not self.replays
+        count = 1 if self._is_torch else count  # Only a compiled loop gains from stacking.
         block, block_form = None, None
         for _ in range(count):
-            batch = next(iterator, _END)
-            if batch is _END:
+            if (batch := next(iterator, _END)) is _END:
                 self.drained = True
                 return
             structure, leaves = self._take_apart(batch)
-            form = structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+            form = count > 1 and (structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
             changed = block is not None and form != block_form
             if block is None or changed:
-                spec = self._checked_spec(structure, leaves)
-                # Loops such as `range(rows // size + 1)` end on an empty batch.
-                if spec.is_empty and not self.is_distributed:
-                    self._skip_empty_batch()
+                if (spec := self._checked_spec(structure, leaves)) is None:
                     return
-                self._empty_batches = 0
-                block, block_form = Block.empty(spec, self.index, 1 if changed else None), form
-                into.append(block)
-            if tracks_state:
-                block.iterator_states.append(self.iterator_state())
+                room = 1 if changed or count == 1 else spec.capacity
+                block, block_form = Block.of(spec, capacity=room), form
+                into.append(Drawn(block, self.index, []))
+            if takes_marks:
+                into[-1].marks.append(self.mark())
             block.append(leaves)
             self.index += 1
             is_full = changed or block.size == block.spec.capacity
@@ -93,57 +113,80 @@ class StreamSource(Source):
                 return
 
     def end_pass(self) -> None:
-        self._warn_if_state_sticks()
         self.close()
         self._call_hook("on_epoch_end")
-        super().end_pass()
+        self.passes, self.index, self.drained = self.passes + 1, 0, False
 
     def close(self) -> None:
         # What the user passed stays open, so that a later call can go on with it.
         if self._iterator is not self.data and self.restarts and hasattr(self._iterator, "close"):
-            self._iterator.close()  # type: ignore[union-attr]
+            self._iterator.close()
         self._iterator = None
 
-    def iterator_state(self) -> Any:
-        if self.replays:
-            return None
+    def watching(self) -> contextlib.ExitStack:
+        """Surrounds its code, to notice any call of a layer or of `predict`, or a variable read."""
+
+        def reading_state(read: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+            self.uses_model |= name in _keras.READ_BY_LAYERS_AND_VARIABLES
+            return read(name, *args, **kwargs)
+
+        def making(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.uses_model = True
+            return make(*args, **kwargs)
+
+        stack = contextlib.ExitStack()
+        if not self.uses_model:
+            module, model = _keras.state_module.target, self.reading.model
+            stack.enter_context(wrapped([module], _keras.READ_STATE, reading_state))
+            for method in ("make_predict_function", "make_test_function"):  # A trace runs no layer.
+                stack.enter_context(wrapped([model], method, making))
+        return stack
+
+    def sample(self) -> Block | None:
+        """Returns zeros in the form of a batch, if that is declared."""
+        return None
+
+    def signature(self) -> State:
+        return {"batches": self._first_length}
+
+    # Resuming
+
+    def mark(self) -> State:
+        """Returns the present place, unless it `replays`."""
         return {"state": copy.deepcopy(self._state()), "generators": randomness.of_source()}
 
     def users_state(self) -> Any:
+        """Returns what the user's own `state_dict` gives now, and moves nothing."""
         return None if self.replays else self.data.state_dict()
 
-    def watching(self) -> contextlib.AbstractContextManager[Any]:
-        if self.uses_model:
-            return contextlib.nullcontext()
-        return noting_use(self._rules.model, lambda: setattr(self, "uses_model", True))
+    def rewind(self, state: State, afresh: bool) -> None:
+        self.order.rewind(state, afresh)
+        if not afresh:
+            self.first_epoch = state["first_epoch"]
+            self.uses_model |= state["uses_model"]
 
-    def seek(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
-        if self.replays:
-            self._replay(position, pass_limit, seen)
-        elif position.iterator_state is not None:
-            self.close()
-            self._loaded_at = Position(position.passes, 0 if self.replays_pass else position.index)
-            self.passes, self.index, self.drained = position.passes, self._loaded_at.index, False
-            self._load_state(position.iterator_state["state"])
-            self._replay(position, math.inf, seen)
-            randomness.restore(position.iterator_state["generators"])
+    def count_from(self, index: int) -> None:
+        """Takes an iterator to stand at that batch."""
+        self.index = index
 
-    def skim(self, pass_limit: float) -> None:
-        """Draws one batch, since a generator's code runs only then."""
-        if not self.index:
-            self.read([], 1, 0)
+    def jump(self, passes: int, index: int, mark: State) -> None:
+        self.close()
+        self.passes, self.index, self.drained = passes, 0 if self.replays_pass else index, False
+        self._load_state(mark["state"])
 
-    def signature(self) -> DataSignature:
-        return {"batches": self._first_length}
+    def replay(self, index: float, seen: Callable[[Drawn], bool]) -> None:
+        """Draws up to that batch of this pass, or until `seen` returns false."""
+        while self.index < index and not self.drained:
+            drawn: list[Drawn] = []
+            self.draw(drawn, int(min(index - self.index, MAX_BLOCK_STEPS)), _REPLAY_SECONDS)
+            if not all(list(map(seen, drawn))):
+                return
 
-    def is_moved_by_others(self) -> bool:
-        is_in_order = type(getattr(self.data, "sampler", None)).__name__ == "SequentialSampler"
-        return self.replays and not is_in_order
+    def skim(self, limit: float) -> None:
+        """Does the least with a pass of `limit` batches that leaves later ones as they were."""
+        self.replay(1, lambda _: True)  # A generator's code runs only at a draw.
 
-    def is_in(self, value: Any) -> bool:
-        return value is self.data
-
-    # What differs between kinds of stream
+    # What differs between kinds
 
     def _measure(self) -> tuple[int | None, bool]:
         """Returns the length of a pass, if known, and whether it is known to be endless."""
@@ -167,7 +210,7 @@ class StreamSource(Source):
         batches = self.data()
         if isinstance(batches, tuple | dict | np.ndarray) or not hasattr(batches, "__iter__"):
             raise TypeError(
-                f"The function given as {self.name} must return an iterator or a list of batches. "
+                f"The function given as {self.reading.name} must return an iterator or a list of batches. "
                 f"It returned a {type(batches).__name__}."
             )
         return iter(batches)
@@ -182,15 +225,15 @@ class StreamSource(Source):
 
     # Helpers
 
-    def _current_iterator(self) -> Iterator[Any]:
+    def _current_iterator(self) -> Any:
         if self._iterator is None:
             if not self.index:
                 self._call_hook("on_epoch_begin")
             self._iterator = self._open()
             if type(self._iterator).__name__ == "DistributedIterator":
                 raise TypeError(
-                    f"Pass the distributed dataset itself as {self.name}, and not its iterator or "
-                    "a function that returns it."
+                    f"Pass the distributed dataset itself as {self.reading.name}, and not its "
+                    "iterator or a function that returns it."
                 )
         return self._iterator
 
@@ -198,82 +241,63 @@ class StreamSource(Source):
         if hasattr(self.data, name):
             getattr(self.data, name)()
 
-    def _replay(self, position: Position, pass_limit: float, seen: Callable[[Block], None]) -> None:
-        while (self.passes, self.index) < (position.passes, position.index):
-            last_pass = self.passes == position.passes
-            wanted = (position.index if last_pass else pass_limit) - self.index
-            if self.drained or wanted <= 0:
-                if last_pass:
-                    return
-                self.end_pass()
-                continue
-            blocks: list[Block] = []
-            self.read(blocks, int(min(wanted, sys.maxsize // 2)), _REPLAY_SECONDS)
-            for block in blocks:
-                seen(block)
-
-    def _skip_empty_batch(self) -> None:
-        self._empty_batches += 1
-        if self._empty_batches >= _MOST_EMPTY_BATCHES:
-            raise ValueError(
-                f"Cannot use {self.name}: it gave {self._empty_batches} batches in a row that "
-                "have no rows."
-            )
-        self.index += 1
-
-    def _warn_if_state_sticks(self) -> None:
-        if not (self._loaded_at.index and self.drained):
-            return
-        later_passes = self.passes - self._loaded_at.passes
-        if later_passes == 0:
-            self._rest_of_loaded_pass = self.index - self._loaded_at.index
-        elif later_passes == 1 and self.index == self._rest_of_loaded_pass > 0:
-            warn(
-                f"This resume is not exact: a whole pass of {self.name} gave only the {self.index} "
-                "batches that were left of the resumed one. A state from `load_state_dict` must "
-                "apply to the next `__iter__` alone."
-            )
-
-    def _where(self) -> str:
-        return f"batch {self.index} of {self.name}"
-
     def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
+        if self._is_opaque:
+            return LEAF, [batch]
         leaves: list[Any] = []
         try:
-            structure = flatten(batch, leaves)
-            if self._rules.flat_series:
+            structure = flatten(batch, leaves, *self._nesting)
+            if self.reading.is_task:
                 leaves = list(map(flat_if_series, leaves))
-            return structure, list(map(as_leaf, leaves))
+            return structure, list(map(self._torch_leaf if self._is_torch else as_leaf, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 
-    def _checked_spec(self, structure: Structure, leaves: list[Any]) -> BatchSpec:
-        if not any(len(leaf.shape) for leaf in leaves):
+    def _torch_leaf(self, leaf: Any) -> Any:
+        """A step on PyTorch is plain Python, so only the data of other libraries is converted."""
+        if ops.is_tensor(leaf):
+            return leaf if self.reading.has_custom_step else leaf.detach()
+        is_data = is_array(leaf) or isinstance(leaf, numbers.Number)
+        return as_leaf(leaf) if is_data and not isinstance(leaf, str | bytes) else leaf
+
+    def _checked_spec(self, structure: Structure, leaves: list[Any]) -> BatchSpec | None:
+        """Returns None for a batch without rows, as `range(rows // size + 1)` may end on."""
+        if self._is_opaque:
+            return BatchSpec(LEAF, ((),), (OPAQUE,))
+        if structure != self._structure:  # Otherwise a dict keeps the order of the batch before.
+            self._structure = structure
+        spec = BatchSpec.of(self._structure, leaves)
+        rows = [shape[0] for shape in spec.shapes if shape]
+        if not (rows or self.reading.has_custom_step):
             raise ValueError(
                 f"Expected arrays with a row for each sample, but {self._where()} has none: "
-                f"{describe(structure)} with the values {leaves!r}."
+                f"{reprlib.repr(unflatten(structure, iter(leaves)))}."
             )
-        self._structure = self._structure or structure
-        if self._structure != structure:
+        if not self.reading.has_custom_loss:
+            for part in split_parts(Block(spec, leaves)):
+                self._check_rows(part.spec)
+        if any(rows) or not rows or self.is_distributed:  # A graph may lack edges, and have nodes.
+            self._empty_batches = 0
+            return spec
+        self._empty_batches, self.index = self._empty_batches + 1, self.index + 1
+        if self._empty_batches >= _MOST_EMPTY_BATCHES:
             raise ValueError(
-                f"All batches must have one structure, but {self._where()} is "
-                f"{describe(structure)} and those before it were {describe(self._structure)}."
+                f"Cannot use {self.reading.name}: it gave {self._empty_batches} batches in a row "
+                "that have no rows."
             )
-        spec = BatchSpec.of(self._structure, leaves)  # The first batch gives a dict its order.
-        for part in part_specs(spec):
-            if self._rules.rows_match and is_tuple(part.structure):
-                self._check_rows(part)
-        return dataclasses.replace(spec, dtypes=tuple(map(_native, spec.dtypes)))
+        return None
 
     def _check_rows(self, spec: BatchSpec) -> None:
-        _, _, parts = spec.structure
-        if len(parts) > 3:
+        if len(parts := parts_of(spec.structure)) > 3:
             raise ValueError(
                 "Expected `x`, `(x, y)` or `(x, y, sample_weight)`, but "
                 f"{self._where()} has {len(parts)} parts."
             )
         count = leaf_count(parts[0])
-        inputs, others = _row_counts(spec.shapes[:count]), _row_counts(spec.shapes[count:])
+        inputs, others = (
+            {shape[0] or 0 for shape in shapes if shape}
+            for shapes in (spec.shapes[:count], spec.shapes[count:])
+        )
         # Inputs of several lengths, such as a graph's nodes and edges, say nothing of the targets.
         self._inputs_match &= len(inputs) == 1
         if self._inputs_match and others - inputs:
@@ -282,10 +306,239 @@ class StreamSource(Source):
                 f"{inputs.pop()} rows of inputs and {sorted(others)} of the others."
             )
 
+    def _where(self) -> str:
+        return f"batch {self.index} of {self.reading.name}"
 
-def _native(dtype: Any) -> Any:
-    return dtype.newbyteorder("=") if isinstance(dtype, np.dtype) and not dtype.isnative else dtype
+
+class CachedStream(Stream):
+    """A validation set that is a one-shot iterator. It is read once, and kept for every pass."""
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        super().__init__(reading, data)
+        self.restarts, self.replays = True, False
+        self._kept: list[Block] = []
+
+    def users_state(self) -> None:
+        return None
+
+    _state = users_state
+
+    def jump(self, passes: int, index: int, mark: State) -> None:
+        """The iterator of a new process gives the batches again."""
+        self.end_pass()
+
+    def _open(self) -> Iterator[Any]:
+        nbytes = 0
+        for batch in self.data:
+            structure, leaves = super()._take_apart(batch)
+            self._kept.append(Block.of(BatchSpec.of(structure, leaves), leaves).copy(0))
+            nbytes += max(sum(array.nbytes for array in arrays_in(leaves)), _LEAST_BATCH_BYTES)
+            if nbytes > MAX_CACHED_BYTES:
+                raise ValueError(
+                    f"Cannot keep the batches of {self.reading.name}, a one-shot iterator, for "
+                    f"later validations: they pass 1 GiB at batch {len(self._kept)}. Pass a "
+                    "function that returns the iterator or, if it is endless, give "
+                    "`validation_steps`."
+                )
+        self.length = len(self._kept)
+        return iter(self._kept)
+
+    def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
+        return batch.spec.structure, (batch.copy(0) if self._is_torch else batch).leaves(0)
 
 
-def _row_counts(shapes: tuple[Shape, ...]) -> set[int]:
-    return {shape[0] or 0 for shape in shapes if shape}
+class PyDatasetStream(Stream):
+    """A `PyDataset`. It is read by index, so its batches can be shuffled."""
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        super().__init__(reading, data)
+        self.reads_in_background = data.workers > 1 and not data.use_multiprocessing
+        self.order = Order(bool(reading.shuffle) and not self.endless)
+
+    def draw(self, into: list[Drawn], count: int, seconds: float) -> None:
+        super().draw(into, count, seconds)
+        self.drained |= self.index == self.length
+
+    def jump(self, passes: int, index: int, mark: State) -> None:
+        super().jump(passes, index, mark)
+        self.drained |= self.index == self.data.num_batches
+
+    def skim(self, limit: float) -> None:
+        self._current_iterator()  # Calls the hook, and reads nothing.
+
+    def signature(self) -> State:
+        return {**super().signature(), "shuffle": self.order.seed is not None}
+
+    def _measure(self) -> tuple[int | None, bool]:
+        length = self.data.num_batches
+        return length, length is None
+
+    def _open(self) -> Iterator[Any]:
+        self.length = self.data.num_batches  # The dataset's hooks may have changed it.
+        indices: Iterable[int]
+        if self.length is None:
+            indices = itertools.count(self.index)
+        elif self.order.seed is None:
+            indices = range(self.index, self.length)
+        else:
+            indices = self.order.of_pass(self.length, self.passes)[self.index :].tolist()
+        workers = self.data.workers
+        if workers > 1 or (workers and self.data.use_multiprocessing):
+            return _from_workers(self.data, iter(indices))
+        return (self.data[index] for index in indices)
+
+    def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
+        """As in `fit`, a list becomes a tuple, and so does an array that is no member's."""
+        if isinstance(batch, np.ndarray) and not self.reading.place:
+            batch = (batch,)
+        is_list = isinstance(batch, list) and self.reading.keeps_containers
+        return super()._take_apart(tuple(batch) if is_list else batch)
+
+
+def _from_workers(dataset: keras.utils.PyDataset, indices: Iterator[int]) -> Iterator[Any]:
+    """Yields in order. The workers last one pass, so that each pass sees what the hooks did."""
+    pool: concurrent.futures.Executor
+    if dataset.use_multiprocessing:
+        pool = concurrent.futures.ProcessPoolExecutor(
+            dataset.workers, initializer=_start_worker, initargs=(dataset,)
+        )
+        fetch = _fetch_in_worker
+    else:
+        pool, fetch = concurrent.futures.ThreadPoolExecutor(dataset.workers), dataset.__getitem__
+    try:
+        ahead = itertools.islice(indices, max(dataset.max_queue_size, dataset.workers))
+        pending = collections.deque(pool.submit(fetch, index) for index in ahead)
+        while pending:
+            batch = pending.popleft().result()
+            pending.extend(pool.submit(fetch, index) for index in itertools.islice(indices, 1))
+            yield batch
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(dataset: keras.utils.PyDataset) -> None:
+    global _dataset_of_this_worker
+    _dataset_of_this_worker = dataset
+    # A forked worker inherits the loop's handlers. Ctrl-C is the parent's business.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _fetch_in_worker(index: int) -> Any:
+    return _dataset_of_this_worker[index]
+
+
+class GrainStream(Stream):
+    """A Grain dataset or loader. Its iterator has the state, and every pass is like the first."""
+
+    reads_in_background = True
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        super().__init__(reading, data)
+        self.replays = False
+        self.endless = _is_endless(data)
+
+    def users_state(self) -> None:
+        return None
+
+    def _state(self) -> Any:
+        return None if self._iterator is None else self._iterator.get_state()
+
+    def _load_state(self, state: Any) -> None:
+        if state is not None:
+            self._current_iterator().set_state(state)
+
+
+def _is_endless(data: Any) -> bool:
+    kind = type(data).__name__
+    if hasattr(data, "__len__"):
+        return len(data) >= ENDLESS_LENGTH
+    if kind == "DataLoader":
+        return _is_endless(attribute(data, "_sampler"))
+    if kind == "RepeatIterDataset" and attribute(data, "_num_epochs") is None:
+        return True
+    return kind.removesuffix("IterDataset") in _LASTING and all(map(_is_endless, data.parents))
+
+
+class HuggingFaceStream(Stream):
+    """A Hugging Face `IterableDataset`. A state, once loaded, would start every pass there."""
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        super().__init__(reading, data)
+        self._stream = self._hugging_face_stream()
+        self._is_loaded = False
+        if self._stream is not None:  # Its state leaves out the rows in that buffer.
+            self.replays_pass = _has_shuffle_buffer(attribute(self._stream, "_ex_iterable"))
+
+    def close(self) -> None:
+        super().close()
+        if self._is_loaded and self._stream is not None:
+            self._stream.load_state_dict({})
+        self._is_loaded = False
+
+    def users_state(self) -> Any:
+        return None
+
+    def _hugging_face_stream(self) -> Any:
+        return self.data
+
+    def _state(self) -> Any:
+        return {"epoch": self.data.epoch} if self._iterator is None else super()._state()
+
+    def _load_state(self, state: Any) -> None:
+        self.data.set_epoch(state.get("epoch", self.data.epoch))  # Or the state is ignored.
+        if self.index:
+            self._is_loaded = True
+            self.data.load_state_dict(state)
+
+
+def is_hugging_face_stream(data: Any) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    return "datasets" in packages and hasattr(data, "set_epoch") and hasattr(data, "epoch")
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    inputs = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", [])]
+    is_buffer = type(stage).__name__.startswith("BufferShuffled")
+    return is_buffer or any(_has_shuffle_buffer(one) for one in inputs if one is not None)
+
+
+class StatefulLoaderStream(HuggingFaceStream):
+    """A `StatefulDataLoader`, whose dataset may be such a stream.
+
+    Its own state is that of its last iterator, even one left half-way. That leaves out the
+    loader's `generator`, and the epoch of a stream.
+    """
+
+    def users_state(self) -> Any:
+        dataset = self.data.dataset
+        return dataset.state_dict() if hasattr(dataset, "state_dict") else None
+
+    def _hugging_face_stream(self) -> Any:
+        return self.data.dataset if is_hugging_face_stream(self.data.dataset) else None
+
+    def _state(self) -> Any:
+        generator = self.data.generator
+        return self.data.state_dict() | {
+            "generator": None if generator is None else generator.get_state(),
+            "epoch": None if self._stream is None else self._stream.epoch,
+        }
+
+    def _load_state(self, state: Any) -> None:
+        own = {key: value for key, value in state.items() if key not in ("generator", "epoch")}
+        if state.get("epoch") is not None:
+            self._stream.set_epoch(state["epoch"])
+        # A finished iterator would at once be followed by a second one.
+        self.data.load_state_dict(own | {"_iterator_finished": False})
+        self._iterator, self._is_loaded = self._open(), True
+        if not self.index:  # That iterator has taken the state, and the next begins a new pass.
+            self.close()
+        if state.get("generator") is not None:
+            self.data.generator.set_state(state["generator"])
+
+
+def _refers_to_model(data: Any) -> bool:
+    """Tells whether a source names a layer, a variable or an optimizer, which it may use later."""
+    methods = [getattr(type(data), name, None) for name in _READING_METHODS]
+    found = reachable([data, *getattr(data, "__dict__", {}).values(), *methods])
+    return any(isinstance(one, keras.Layer | keras.Variable | keras.Optimizer) for one in found)

@@ -1,5 +1,7 @@
-"""The source for `tf.data`. It reads in bulk, since one `next()` costs more than a small step."""
+"""The streams of `tf.data`. They read in bulk, since one `next()` costs more than a small step."""
 
+import itertools
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -8,14 +10,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasloop.data.block import BatchSpec, Block, Shape
-from kerasloop.data.source import Position
-from kerasloop.data.streams import ENDLESS_LENGTH, BatchRules, StreamSource
-from kerasloop.data.structure import flatten, has_record, unflatten
-from kerasloop.utils.private import Private, attribute
+from kerasloop import _tf
+from kerasloop.data.batch import BatchSpec, Block, Parts
+from kerasloop.data.convert import as_leaf
+from kerasloop.data.source import Reading
+from kerasloop.data.streams import Drawn, Stream
+from kerasloop.utils.nest import LEAF, Structure, flatten, has_record, unflatten
+from kerasloop.utils.wrapping import Private, attribute
 
-# Makes a variable that no trace defers and no strategy mirrors.
-_new_variable = Private("tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2")
+_without_rows = Private("tensorflow.python.distribute.input_lib:_dummy_tensor_fn")
+
 _FULL, _ENDED, _CHANGED = range(3)
 _ALIKE_BEFORE_BULK = 8  # So many batches of one shape suggest that more will follow.
 # Opening one of these stages opens its inputs at once.
@@ -26,15 +30,15 @@ _REPEATABLE = {"Cache", "Concatenate", "Range", "Repeat", "Tensor", "TensorSlice
 _REPEATABLE |= {"TFRecord", "Unbatch", *_OPENS_INPUTS}
 
 
-class DatasetSource(StreamSource):
+class DatasetStream(Stream):
     """A `tf.data.Dataset`, read batch by batch until several have one shape, and then in bulk."""
 
     reads_in_background = True
 
-    def __init__(self, name: str, data: tf.data.Dataset, rules: BatchRules) -> None:
-        super().__init__(name, data, rules)
+    def __init__(self, reading: Reading, data: tf.data.Dataset) -> None:
+        super().__init__(reading, data)
         self.may_hold_position = False
-        weights = {id(weight.value) for weight in rules.model.weights}
+        weights = {id(weight.value) for weight in reading.model.weights}
         self.uses_model |= any(id(variable) in weights for variable in _variables(data))
         specs = tf.nest.flatten(data.element_spec)
         self._dense = all(isinstance(leaf, tf.TensorSpec) for leaf in specs)
@@ -48,10 +52,11 @@ class DatasetSource(StreamSource):
         self._freeing: threading.Thread | None = None
         self._batch_seconds = 0.0
 
-    def read(self, into: list[Block], count: int, seconds: float) -> None:
+    def draw(self, into: list[Drawn], count: int, seconds: float) -> None:
         self._current_iterator()
         started, first = time.perf_counter(), self.index
-        if self._spec and self._alike >= _ALIKE_BEFORE_BULK and count > 1 and not self.uses_model:
+        is_steady = self._alike >= _ALIKE_BEFORE_BULK and not (self.uses_model or self._is_torch)
+        if self._spec and is_steady and count > 1:
             count = min(count, self._spec.capacity, int(seconds / self._batch_seconds) + 1)
             self._read_bulk(into, self._spec, count)
         else:
@@ -70,33 +75,28 @@ class DatasetSource(StreamSource):
         self._freeing = threading.Thread(target=used_up.clear, name="kerasloop-free")
         self._freeing.start()
 
-    def skim(self, pass_limit: float) -> None:
+    def skim(self, limit: float) -> None:
         """Draws no batch if it can help it, since the first one fills a whole shuffle buffer."""
         # Only a whole pass fills a cache.
         if not self.passes and "Cache" in map(_kind, _stages(self.data)):
-            self.seek(Position(0, int(min(pass_limit, ENDLESS_LENGTH))), pass_limit, lambda _: None)
+            self.replay(limit, lambda _: True)
         elif not _moves_on_by_opening(self.data):
-            super().skim(pass_limit)
+            super().skim(limit)
         elif not self.index:
             options = tf.data.Options()
             options.experimental_warm_start = False  # Or `prefetch` would begin to read.
             iter(self.data.with_options(options))
 
-    def possible_specs(self, like: BatchSpec) -> list[BatchSpec]:
-        leaves: list[Any] = []
-        structure = flatten(self.data.element_spec, leaves) if self._dense else None
-        if not leaves or has_record(structure) or any(leaf.shape.rank is None for leaf in leaves):
-            return []
-        shapes = [tuple(leaf.shape) for leaf in leaves]
-        dtypes = tuple(np.dtype(leaf.dtype.as_numpy_dtype) for leaf in leaves)
-        return [BatchSpec(structure, one, dtypes) for one in _completions(shapes, like)]
-
-    def is_moved_by_others(self) -> bool:
-        return not _is_repeatable(self.data)
-
-    def is_in(self, value: Any) -> bool:
-        is_dataset = isinstance(value, tf.data.Dataset)
-        return is_dataset and any(stage is self.data for stage in _stages(value))
+    def sample(self) -> Block | None:
+        specs: list[Any] = []
+        structure = flatten(self.data.element_spec, specs) if self._dense else None
+        is_known = all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
+        if not (specs and is_known) or has_record(structure):
+            return None
+        rows = max(spec.shape[0] or 1 for spec in specs)
+        zeros = (tf.zeros([spec.shape[0] or rows, *spec.shape[1:]], spec.dtype) for spec in specs)
+        leaves = list(map(as_leaf, zeros))
+        return Block.of(BatchSpec.of(structure, leaves), leaves)
 
     def close(self) -> None:
         super().close()
@@ -117,54 +117,29 @@ class DatasetSource(StreamSource):
         while (batch := odd_batches.pop() if odd_batches else next(iterator, None)) is not None:
             yield batch
 
-    def _read_singly(self, into: list[Block], count: int, seconds: float) -> None:
+    def _read_singly(self, into: list[Drawn], count: int, seconds: float) -> None:
         known = len(into)
-        super().read(into, count, seconds)
-        for block in into[known:]:
+        super().draw(into, count, seconds)
+        for block, _, _ in into[known:]:
             if block.spec != self._spec:
                 self._spec, self._alike = block.spec, 0
             # A `tf.function` cannot take an iterator of dataclasses.
             if self._dense and block.spec.capacity > 1 and not has_record(block.spec.structure):
                 self._alike += block.size
 
-    def _read_bulk(self, into: list[Block], spec: BatchSpec, count: int) -> None:
+    def _read_bulk(self, into: list[Drawn], spec: BatchSpec, count: int) -> None:
         if self._bulk is None or self._bulk.spec != spec:
             self._bulk = _Bulk(spec)
         try:
             status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
         finally:
-            block = self._bulk.take(self.index)
-            if block.size:
-                into.append(block)
-                self.index += block.size
+            block = self._bulk.take()
+            into.append(Drawn(block, self.index, []))
+            self.index += block.size
         self.drained = status == _ENDED
         if status == _CHANGED:
             self._odd_batches.append(tf.nest.pack_sequence_as(self.data.element_spec, odd_leaves))
             self._read_singly(into, 1, 0)
-
-
-def _completions(shapes: list[Shape], like: BatchSpec) -> list[tuple[Shape, ...]]:
-    """Returns ways to fill in the sizes that are not known: as in `like`, or with a known one."""
-    rows = next((shape[0] for shape in shapes if shape and shape[0]), like.rows)
-    shapes = [(shape[0] or rows, *shape[1:]) if shape else shape for shape in shapes]
-    if not any(None in shape for shape in shapes):
-        return [tuple(shapes)]
-    lenders = list(like.shapes[: len(shapes)])
-    if len(lenders) < len(shapes) or any(
-        None in shape and len(shape) != len(lender)
-        for shape, lender in zip(shapes, lenders, strict=True)
-    ):
-        return []
-    known = sorted({size for shape in shapes for size in shape[1:] if size})
-    options: list[list[Shape]] = [lenders]
-    options += [[(size,) * len(shape) for shape in shapes] for size in known]
-    return [
-        tuple(
-            tuple(lender[axis] if size is None else size for axis, size in enumerate(shape))
-            for shape, lender in zip(shapes, option, strict=True)
-        )
-        for option in options
-    ]
 
 
 def _stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
@@ -199,12 +174,11 @@ class _Bulk:
 
     def __init__(self, spec: BatchSpec) -> None:
         self.spec = spec
-        with tf.device("CPU"):
-            self._size = _new_variable(None, initial_value=tf.constant(0))
-            self._columns = [
-                _new_variable(None, initial_value=tf.zeros((spec.capacity, *shape), kind))
-                for shape, kind in zip(spec.shapes, spec.dtypes, strict=True)
-            ]
+        self._size = _tf.plain_variable(tf.constant(0))
+        self._columns = [
+            _tf.plain_variable(tf.zeros((spec.capacity, *shape), dtype))
+            for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)
+        ]
         # Nested like a batch, so that each leaf meets its own column in whatever order it comes.
         self._nested = unflatten(spec.structure, iter(self._columns))
 
@@ -213,12 +187,9 @@ class _Bulk:
         status, last = _fill(iterator, columns, self._size, tf.constant(count))
         return int(status), tf.nest.flatten(last.get_value()) if status == _CHANGED else None
 
-    def take(self, first: int) -> Block:
-        block = Block.empty(self.spec, first)
-        block.size = int(self._size)
-        for column, variable in zip(block.columns, self._columns, strict=True):
-            column[: block.size] = variable.sparse_read(tf.range(block.size))
-        return block
+    def take(self) -> Block:
+        rows = tf.range(self._size)
+        return Block(self.spec, [one.sparse_read(rows).numpy() for one in self._columns], len(rows))
 
 
 @tf.function(autograph=False)
@@ -253,3 +224,62 @@ def _fill(iterator: Any, columns: list[tf.Variable], size: tf.Variable, count: t
         (tf.constant(0), tf.constant(_FULL), nothing),
         parallel_iterations=1,
     )[1:]
+
+
+class DistributedStream(Stream):
+    """This worker's share of a distributed dataset. A batch has a part for each of its replicas.
+
+    It reads the worker's pipeline directly. TensorFlow's iterator talks to the other workers at
+    each batch, so it could be neither read ahead nor replayed.
+    """
+
+    is_distributed = reads_in_background = True
+
+    def __init__(self, reading: Reading, data: Any) -> None:
+        strategy: Any = getattr(reading.model, "distribute_strategy", None)
+        if attribute(data, "_strategy") is not strategy:
+            raise ValueError(
+                f"Cannot use {reading.name}: it was distributed by a strategy, and the model was "
+                "not made in the scope of that strategy."
+            )
+        is_from_function = type(data).__name__.endswith("FromFunction")
+        self._pipelines = attribute(data, "_datasets" if is_from_function else "_cloned_datasets")
+        # One pipeline serves all local replicas in turn, unless each has its own.
+        self._turns = len(strategy.extended.worker_devices) // len(self._pipelines)
+        self._last_part: Any = None
+        super().__init__(reading, data)
+        self.may_hold_position = False
+
+    def sample(self) -> Block:
+        """Returns a batch without rows, for a worker whose share has ended."""
+        structure, leaves = self._take_apart([None] * self._turns * len(self._pipelines))
+        return Block.of(BatchSpec.of(structure, leaves), leaves)
+
+    def _measure(self) -> tuple[int | None, bool]:
+        lengths = [int(pipeline.cardinality()) for pipeline in self._pipelines]
+        is_endless = tf.data.INFINITE_CARDINALITY in (self.data.cardinality, *lengths)
+        return None if min(lengths) < 0 else math.ceil(max(lengths) / self._turns), is_endless
+
+    def _open(self) -> Iterator[Any]:
+        iterators = [one for one in map(iter, self._pipelines) for _ in range(self._turns)]
+        return itertools.zip_longest(*iterators)
+
+    def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
+        structures, leaves = [], [np.zeros((), np.int64)]
+        for part in batch:
+            self._last_part = self._last_part if part is None else part
+            structure, more = super()._take_apart(self._empty_part() if part is None else part)
+            structures.append(structure)
+            leaves += more
+        return (Parts, None, (LEAF, *structures)), leaves
+
+    def _empty_part(self) -> Any:
+        """Takes its other sizes from the last part, since a layer may refuse a size of 0."""
+
+        def empty(spec: tf.TypeSpec, like: Any = None) -> Any:
+            if spec.value_type is type(None):
+                return None
+            return _without_rows(spec if like is None else tf.type_spec_from_value(like))
+
+        last = [] if self._last_part is None else [self._last_part]
+        return tf.nest.map_structure(empty, self._pipelines[0].element_spec, *last)

@@ -1,4 +1,4 @@
-"""The result of `find_learning_rate`, and the rule by which it suggests a rate."""
+"""The result of `find_learning_rate`, and its rule for a suggestion. Pickles name this module."""
 
 import dataclasses
 import functools
@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kerasloop.diagnostics.figures import draw_series, new_figure
+from kerasloop.diagnostics.plots import draw_series, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
 
 LEAST_STEPS = 10
 _WINDOW_SHARE = 0.07  # Of the sweep, for the running median.

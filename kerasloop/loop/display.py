@@ -12,7 +12,8 @@ import numpy as np
 from tqdm import tqdm
 
 from kerasloop import _keras
-from kerasloop.diagnostics.log_values import MOST_SHOWN, numbers_of
+from kerasloop.data.convert import numbers_in
+from kerasloop.diagnostics.plots import MOST_SHOWN
 from kerasloop.utils.wrapping import WatchedFile
 
 _REDRAW_SECONDS = 0.1
@@ -159,7 +160,7 @@ def _is_terminal(stream: Any) -> bool:
 def _fields(logs: dict[str, Any]) -> list[str]:
     """Returns the numbers as text: training's before validation's, and each loss first."""
     keys = sorted(logs, key=lambda key: (key.startswith("val_"), key != "loss"))
-    found = ((key, numbers_of(logs[key])) for key in keys)
+    found = ((key, numbers_in(logs[key])) for key in keys)
     return [f"{key}: {_text(values)}" for key, values in found if values is not None]
 
 

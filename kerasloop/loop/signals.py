@@ -10,9 +10,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from kerasloop.backend.cluster import Cluster
+from kerasloop.data.cluster import Cluster
 from kerasloop.data.source import SourceInterrupted
-from kerasloop.utils.interrupts import is_uninterruptible
+from kerasloop.utils.introspection import is_uninterruptible
 
 _FATAL_HANDLERS = signal.SIG_DFL, signal.default_int_handler
 _GRACE_SECONDS = 1  # After a second Ctrl-C, for the loop to stop by itself.
@@ -87,9 +87,7 @@ class Signals:
             self._children.raise_held()
             yield
             if not self._in_source:
-                interrupt = SourceInterrupted()
-                interrupt.was_caught = True
-                raise interrupt
+                raise SourceInterrupted("caught")
         finally:
             self._in_source = False
             if self._usual:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops, tree
 
-from kerasloop.backend import backend
+from kerasloop import backend
 from kerasloop.utils.checks import error_message
 
 
@@ -42,7 +42,7 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
             return sum(map(ops.sum, results[1:]), ops.sum(results[0]))
 
         inputs = list(map(_float_tensor, tree.flatten(x)))
-        return tree.pack_sequence_as(x, backend().input_gradients(total, inputs))
+        return tree.pack_sequence_as(x, backend.input_gradients(total, inputs))
 
     return gradient
 

@@ -11,11 +11,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasloop import _keras
-from kerasloop.backend import backend
-from kerasloop.updates.optimizers import build_for_indices, unwrapped, weight_indices
+from kerasloop import _keras, backend
 from kerasloop.updates.ownership import WeightAt, method_name, owned_variables, selectors
 from kerasloop.updates.update import Update
+from kerasloop.updates.variables import build_for_indices, unwrapped, weight_indices
 from kerasloop.utils.checks import error_message, listed, warn
 from kerasloop.utils.introspection import is_overridden
 
@@ -73,7 +72,7 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         """Each member is built at its first step, unless a custom step needs its state first."""
         self.built = True
         model = self._model()
-        if model is not None and is_overridden(model, "train_step") and backend().IS_STATELESS:
+        if model is not None and is_overridden(model, "train_step") and backend.IS_STATELESS:
             with contextlib.suppress(ValueError):  # Such a step may share out variables otherwise.
                 for name, owned in owned_variables(model, self.updates).items():
                     if owned and not self.by_name[name].built:
@@ -91,7 +90,7 @@ class OptimizerGroup(keras.optimizers.Optimizer):
         gradient_of = dict(zip(map(id, variables), grads, strict=True))
         for name, owned in owned_variables(model, self.updates).items():
             if owned:
-                backend().apply(self.by_name[name], [gradient_of.get(id(v)) for v in owned], owned)
+                backend.apply(self.by_name[name], [gradient_of.get(id(v)) for v in owned], owned)
         self.iterations.assign_add(1)
 
     def stateless_apply(

@@ -1,20 +1,59 @@
-"""Calling a loss, checking what it returns, and taking its gradients."""
+"""Calling a loss, checking what it returns, taking its gradients, and logging its mean."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
-from kerasloop import _keras
-from kerasloop.backend import backend
-from kerasloop.updates.regularizers import Regularizers
-from kerasloop.updates.replicas import Shard
+from kerasloop import _keras, backend
+from kerasloop.backend.base import Shard
+from kerasloop.data.batch import Leaders
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.introspection import is_overridden
-from kerasloop.utils.wrapping import patched
+from kerasloop.utils.wrapping import patched, wrapped
+
+
+class Regularizers:
+    """The penalties of some updates' variables, which each objective holds exactly once.
+
+    The loss may add them itself, as by `sum(self.losses)`. It then gets their values without a
+    gradient, so that its logs stay as it wrote them. The gradient always comes from `added_to`.
+    """
+
+    def __init__(self, variables: Mapping[str, list[keras.Variable]]) -> None:
+        self._by_update = {
+            name: [(v, v.regularizer) for v in owned if v.regularizer is not None]
+            for name, owned in variables.items()
+        }
+        self._seen: set[int] = set()  # The ids of the variables whose penalty the loss has taken.
+
+    def watching(self) -> contextlib.ExitStack:
+        """Surrounds one call of the loss, on all replicas."""
+        self._seen, stack = set(), contextlib.ExitStack()
+        for variable, _ in (pair for pairs in self._by_update.values() for pair in pairs):
+            note = functools.partial(self._without_gradient, id(variable))
+            stack.enter_context(wrapped([variable], _keras.REGULARIZER, note))
+        return stack
+
+    def added_to(self, losses: dict[str, Any]) -> dict[str, Any]:
+        """Updates that were given one value still share one, and so their backward pass."""
+        totals = {id(loss): loss for loss in losses.values()}
+        for name, loss in losses.items():
+            for variable, regularizer in self._by_update.get(name, ()):
+                penalty = ops.cast(ops.sum(regularizer(variable.value)), ops.dtype(loss))
+                if id(variable) in self._seen:
+                    penalty = penalty - ops.stop_gradient(penalty)
+                totals[id(loss)] = totals[id(loss)] + penalty
+        return {name: totals[id(loss)] for name, loss in losses.items()}
+
+    def _without_gradient(self, key: int, regularizer: Callable[[Any], Any], value: Any) -> Any:
+        self._seen.add(key)
+        return ops.stop_gradient(regularizer(value))
 
 
 @dataclasses.dataclass
@@ -63,10 +102,12 @@ def compiled_evaluation(
 
     def record(outputs: Any) -> dict[str, Any]:
         loss, y_pred = outputs
-        _keras.loss_tracker(model).update_state(loss, sample_weight=shard.rows)
+        _keras.loss_tracker(model).update_state(loss, sample_weight=rows_of(shard.data, None))
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    return Evaluation(dict.fromkeys(names, shard.weigh_compiled(loss)), (loss, y_pred), record)
+    # The gradient of a loss without a reduction is that of its sum, which needs no weight.
+    objective = loss if len(loss.shape) and not shard.is_copy else shard.weigh(loss)
+    return Evaluation(dict.fromkeys(names, objective), (loss, y_pred), record)
 
 
 def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard) -> Any:
@@ -81,13 +122,6 @@ def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard
     )
     with patched(shard, loss_scale=1 / shard.replicas):
         return compute() * shard.replicas
-
-
-def measure(model: keras.Model, shard: Shard) -> dict[str, Any]:
-    """Updates the compiled metrics of a model that has no compiled loss."""
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(shard.data)
-    y_pred = _keras.forward(model, x, training=False)
-    return shard.weigh_logs(model.compute_metrics(x, y, y_pred, sample_weight=sample_weight))
 
 
 def custom_losses(
@@ -113,13 +147,6 @@ def custom_losses(
             extras[key] = _loggable(value, key, names[0])
     scalars = {id(result[name]): _scalar(result[name], name) for name in names}
     return {name: scalars[id(result[name])] for name in names}, extras
-
-
-def first_entry(result: Any, name: str) -> str | None:
-    """Returns what is equal for two updates to which one loss gave the very same value."""
-    if not isinstance(result, Mapping):
-        return None
-    return next(key for key, value in result.items() if value is result[name])
 
 
 def _scalar(value: Any, name: str) -> Any:
@@ -161,9 +188,7 @@ def gradients(
         totals = {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}
         return totals, (objectives, outputs)
 
-    found, (objectives, outputs) = backend().gradients(
-        scaled, {m.name: m.variables for m in members}
-    )
+    found, (objectives, outputs) = backend.gradients(scaled, {m.name: m.variables for m in members})
     for member in members:
         if all(gradient is None for gradient in found[member.name]):
             raise ValueError(
@@ -171,3 +196,104 @@ def gradients(
                 f"variables: {listed(variable.path for variable in member.variables)}."
             )
     return lambda: record(outputs), objectives, found
+
+
+class UpdateLogs:
+    """The epoch means of each update's loss, and of the other entries that a loss returns."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.trackers: dict[str, keras.metrics.Mean] = {}
+        self._model = model
+        self._writers: dict[str, Any] = {}
+        self._losses: dict[str, Any] = {}  # The term of `loss` that each key logs.
+
+    def tracker(self, key: str, writer: Any, update: str, term: Any = None) -> keras.metrics.Mean:
+        """Returns the mean called `key`, which only one loss, the `writer`, may feed.
+
+        An update's loss has a `term`. Updates with the same term count once in `loss`.
+        """
+        is_loss = term is not None
+        if key not in self.trackers:
+            with backend.outside_step(self._model):
+                self.trackers[key] = keras.metrics.Mean(name="mean")
+            self.trackers[key].name = key  # Afterwards, since a scope's name cannot be any text.
+        if self._writers.setdefault(key, (writer, is_loss)) != (writer, is_loss):
+            raise ValueError(
+                f"Log names collide: the update {update!r} logs {key!r}, and so does another "
+                f"loss or entry. Names in use: {listed(self.trackers)}."
+            )
+        if is_loss:
+            self._losses[key] = term
+        return self.trackers[key]
+
+    def added_to(
+        self, results: dict[str, Any], trackers: list[keras.Metric], sums_losses: bool
+    ) -> dict[str, Any]:
+        if clashes := [tracker.name for tracker in trackers if tracker.name in results]:
+            raise ValueError(
+                f"Log names collide: {listed(clashes)} is logged by an update and by a metric of "
+                f"the model. The model's metrics: {listed(results)}."
+            )
+        means = {tracker.name: tracker.result() for tracker in trackers}
+        if sums_losses and self._losses:
+            results["loss"] = self._total()
+        # A traced step has the same keys every time, so a mean of nothing has to be some number.
+        return results | {
+            key: ops.where(ops.greater(self.trackers[key].count, 0), mean, math.nan)
+            for key, mean in means.items()
+        }
+
+    def _total(self) -> Any:
+        terms: dict[Any, list[keras.metrics.Mean]] = {}
+        for key, term in self._losses.items():
+            terms.setdefault(term, []).append(self.trackers[key])
+        return sum(
+            ops.divide_no_nan(sum(m.total for m in means), sum(m.count for m in means))
+            for means in terms.values()
+        )
+
+    def idle_keys(self, sums_losses: bool) -> set[str]:
+        """Returns the logs that nothing has fed since the metrics were reset."""
+        idle = {key for key, tracker in self.trackers.items() if not tracker.count.numpy()}
+        if sums_losses:
+            return idle | {"loss"} if idle >= self._losses.keys() else idle
+        if not _keras.loss_tracker(self._model).count.numpy():
+            compiled = _keras.compiled_metrics(self._model)
+            return idle | {"loss", *(compiled.result() if compiled and compiled.built else ())}
+        return idle
+
+
+class FedMetrics:
+    """The metrics that one kind of step updates. Any other would log a mean of nothing as 0."""
+
+    def __init__(self) -> None:
+        self._fed: set[int] | None = None  # Their ids, once such a step has been seen.
+
+    def among(self, metrics: Iterable[keras.Metric]) -> list[keras.Metric]:
+        return [metric for metric in metrics if self._fed is None or id(metric) in self._fed]
+
+    def watching(self, all_metrics: Callable[[], list[keras.Metric]]) -> contextlib.ExitStack:
+        """Returns a context to surround a step. A metric that the step makes counts as fed."""
+        fed = self._fed = self._fed or set()
+        before, stack = all_metrics(), contextlib.ExitStack()
+
+        def note(metric: int, update_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            fed.add(metric)
+            return update_state(*args, **kwargs)
+
+        for metric in before:
+            if id(metric) not in fed:
+                noting = functools.partial(note, id(metric), metric.update_state)
+                stack.enter_context(patched(metric, update_state=noting))
+        stack.callback(lambda: fed.update(set(map(id, all_metrics())) - set(map(id, before))))
+        return stack
+
+
+def rows_of(data: Any, leaders: Leaders | None) -> Any:
+    """Returns the weight of a batch in the means of the logs."""
+    # A step of the user's may pass on another batch than the one that it got.
+    if leaders and isinstance(data, dict) and all(key in data for key, _, _ in leaders.members):
+        each = [ops.divide(rows_of(data[key], inner), unit) for key, unit, inner in leaders.members]
+        return functools.reduce(ops.minimum if leaders.is_shortest else ops.maximum, each)
+    arrays = (leaf for leaf in keras.tree.flatten(data) if getattr(leaf, "shape", ()) != ())
+    return backend.row_count(next(arrays))

@@ -10,14 +10,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasloop import _keras
-from kerasloop.backend import backend
+from kerasloop import _keras, backend
+from kerasloop.backend.base import Scope
 from kerasloop.updates.group import has_group
 from kerasloop.updates.losses import Member
-from kerasloop.updates.optimizers import RATE, by_rate_key
 from kerasloop.updates.ownership import DEFAULT
-from kerasloop.updates.variables import weights_by_layer
-from kerasloop.utils.scopes import Scope
+from kerasloop.updates.variables import RATE, by_rate_key, weights_by_layer
 from kerasloop.utils.wrapping import patched, wrapped
 
 LAYERS = "layers"
@@ -43,13 +41,13 @@ class Meter:
 
     def around(self, step: Callable[[], Any], mode: bool | str) -> tuple[Any, Measures]:
         """Returns the step's result, and the mean of each measure that it showed."""
-        self._trace, self._seen, self._hidden = backend().current_trace(), {}, set()
+        self._trace, self._seen, self._hidden = backend.current_trace(), {}, set()
         if mode == LAYERS and not self._layers:  # Inside the step, `torch.compile` would notice.
             self._find_layers()
         with patched(self, mode=mode, _listens=True), self._listening():
             result = step()
         seen, self._seen = self._seen, {}
-        with backend().probing():
+        with backend.probing():
             means = {k: v[0] if len(v) == 1 else sum(v) / len(v) for k, v in seen.items()}
         return result, _with_short_keys({k: v for k, v in means.items() if k not in self._hidden})
 
@@ -140,7 +138,7 @@ class Meter:
 
     def _can_leave(self) -> bool:
         """No tensor leaves a branch, a loop or an inner function. A replica has only its part."""
-        return backend().current_trace() == self._trace and backend().replica_count() == 1
+        return backend.current_trace() == self._trace and backend.replica_count() == 1
 
     # Keys and values
 
@@ -148,12 +146,12 @@ class Meter:
         pairs = zip(gradients, variables, strict=False)
         # In float8 training, some "gradients" are new values for their variables.
         kept = [(g, v) for g, v in pairs if g is not None and not _is_overwritten(v)]
-        with backend().probing():
+        with backend.probing():
             scale = type(optimizer).scale_loss(optimizer, 1.0)  # Not a call that the step makes.
             is_scaled = not isinstance(scale, float) or scale != 1
             unscaled = [ops.divide(g, scale) if is_scaled else g for g, _ in kept]
             terms = collections.defaultdict(list)
-            for square, (_, variable) in zip(backend().squared_norms(unscaled), kept, strict=True):
+            for square, (_, variable) in zip(backend.squared_norms(unscaled), kept, strict=True):
                 for key in self._norm_keys(name, [variable]):
                     terms[key].append(square)
             norms = {key: _root_of_sum(terms[key]) for key in self._norm_keys(name, variables)}
@@ -198,7 +196,7 @@ def _is_overwritten(variable: Any) -> bool:
 
 def _mean(values: Any) -> Any:
     """Returns a new tensor, which no later step changes in place."""
-    with backend().probing():
+    with backend.probing():
         return ops.mean(ops.cast(ops.stop_gradient(ops.convert_to_tensor(values)), "float32"))
 
 

@@ -13,7 +13,7 @@ import keras
 from kerasloop import _keras
 from kerasloop.updates.update import Update
 from kerasloop.utils.checks import listed
-from kerasloop.utils.introspection import attributes, is_overridden, overrides_any
+from kerasloop.utils.introspection import is_overridden, overrides_any
 
 DEFAULT = "default"
 
@@ -153,7 +153,8 @@ def _claim_by_name(model: keras.Model, name: str, selector: str) -> set[int]:
 def _named_parts(model: keras.Model) -> list[tuple[str, Any]]:
     layers = _keras.sublayers(model)
     parts = [(layer.name, layer) for layer in layers]
-    parts += [item for layer in [model, *layers] for item in attributes(layer).items()]
+    for layer in [model, *layers]:  # Torch keeps the attributes that are layers apart.
+        parts += (vars(layer) | vars(layer).get("_modules", {})).items()
     return [(name, part) for name, part in parts if _weight_ids(part)]
 
 

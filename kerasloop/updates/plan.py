@@ -6,11 +6,9 @@ from typing import Any
 
 import keras
 
-from kerasloop import _keras
-from kerasloop.backend import backend
-from kerasloop.updates.building import forward_pass, has_call, mark_built_if_without_call
+from kerasloop import _keras, backend
 from kerasloop.updates.group import has_group
-from kerasloop.updates.losses import Member, SharedLoss
+from kerasloop.updates.losses import Member, Regularizers, SharedLoss
 from kerasloop.updates.ownership import (
     DEFAULT,
     after_function,
@@ -18,9 +16,13 @@ from kerasloop.updates.ownership import (
     loss_identity,
     owned_variables,
 )
-from kerasloop.updates.plain_numbers import keeping_numbers
-from kerasloop.updates.regularizers import Regularizers
 from kerasloop.updates.update import Update
+from kerasloop.updates.variables import (
+    forward_pass,
+    has_call,
+    keeping_numbers,
+    mark_built_if_without_call,
+)
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import patched
@@ -102,7 +104,7 @@ class Planner:
                 self.build_layers(data)
             mark_built_if_without_call(self._model)
             plan = self._make_plan()
-            if len(plan) > 1 and backend().is_eager(self._model):
+            if len(plan) > 1 and backend.is_eager(self._model):
                 self._dry_run(data, plan)
             self.plan, self._planned_for, self._test_plan = plan, self._trainable_ids(), None
         return self.plan
@@ -119,7 +121,7 @@ class Planner:
                     loss(batch, training)
 
         with keeping_numbers(self._model):
-            backend().build_by_calling(self._model, call_each, data)
+            backend.build_by_calling(self._model, call_each, data)
 
     def _present_identities(self) -> dict[str, Any]:
         """Returns the loss of each update that takes part in the present kind of step."""

@@ -3,31 +3,49 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 from keras import ops
 
-from kerasloop import _keras
-from kerasloop.backend import backend
-from kerasloop.data.block import Leaders
-from kerasloop.data.parts import Parts, first_part
-from kerasloop.updates import losses, plain_numbers
-from kerasloop.updates.building import mark_built
+from kerasloop import _keras, backend
+from kerasloop.backend.base import Context, Scope, Shard
+from kerasloop.data.batch import Leaders, Parts, first_part
+from kerasloop.updates import losses
 from kerasloop.updates.group import has_group
-from kerasloop.updates.logs import FedMetrics, UpdateLogs
-from kerasloop.updates.losses import Evaluation, Member, SharedLoss
+from kerasloop.updates.losses import Evaluation, FedMetrics, Member, SharedLoss, UpdateLogs
 from kerasloop.updates.meter import Measures, Meter
-from kerasloop.updates.optimizers import unwrapped
 from kerasloop.updates.plan import Planner
-from kerasloop.updates.replicas import Replicas, Shard, SingleReplica
-from kerasloop.updates.variables import preserved, step_variables
-from kerasloop.utils.checks import warn
-from kerasloop.utils.scopes import Scope
+from kerasloop.updates.variables import (
+    has_own_code,
+    keeping_numbers,
+    mark_built,
+    preserved,
+    refusing_changes,
+    step_variables,
+    unwrapped,
+)
 from kerasloop.utils.wrapping import patched
 
-_SINGLE = SingleReplica()
+
+class Replicas:
+    """The copies of the model that each take some rows of a batch.
+
+    This base is the one in which the step already runs: the only device, or one under Keras's `fit`.
+    """
+
+    def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
+        """Calls `function` on each replica's rows of `data`, and adds up the results."""
+        count = backend.replica_count()
+        return function(Shard(data, count, 1 / count))
+
+    def metric_results(self, model: keras.Model) -> dict[str, Any]:
+        """Returns what the metrics say of all the rows so far."""
+        return model.get_metrics_result()
+
+
+_SINGLE = Replicas()
 
 
 class UpdateStep:
@@ -48,7 +66,7 @@ class UpdateStep:
         self._is_reading = False  # The model's metrics, for the logs.
         self._leaders: Leaders | None = None
 
-    def led_by(self, leaders: Leaders) -> contextlib.AbstractContextManager[None]:
+    def led_by(self, leaders: Leaders) -> Context:
         """Surrounds a step on the batch of a `Zip`, whose logs weigh by those members' rows."""
         return patched(self, _leaders=leaders)
 
@@ -106,13 +124,13 @@ class UpdateStep:
     def _build_optimizers(self, plan: list[SharedLoss]) -> None:
         for member in (member for shared in plan for member in shared.members):
             if not member.optimizer.built:
-                with backend().outside_step(self._model):
+                with backend.outside_step(self._model):
                     member.optimizer.build(member.variables)
 
     def _dry_run(self, data: Any, plan: list[SharedLoss]) -> None:
         """Finds a later update's faults before an earlier one has moved, as a trace would."""
         with preserved(step_variables(self._model, self._metrics()).values()), Scope():
-            with self._watching(), plain_numbers.keeping_numbers(self._model):
+            with self._watching(), keeping_numbers(self._model):
                 for shared in plan:
                     self._train_shard(shared, True, Shard(data))
             self._model.get_metrics_result()
@@ -122,14 +140,13 @@ class UpdateStep:
     def _metrics(self) -> list[keras.Metric]:
         return [*self._model.metrics, *self.logs.trackers.values()]
 
-    def _watching(self) -> contextlib.AbstractContextManager[Any]:
-        return (
-            self._fed.watching(self._metrics) if self.planner.differ else contextlib.nullcontext()
-        )
+    def _watching(self) -> Context:
+        differ = self.planner.differ
+        return self._fed.watching(self._metrics) if differ else contextlib.nullcontext()
 
-    def _checking_numbers(self) -> contextlib.AbstractContextManager[Any]:
-        if backend().is_tracing() and plain_numbers.has_own_code(self._model):
-            return plain_numbers.refusing_changes(self._model)
+    def _checking_numbers(self) -> Context:
+        if backend.is_tracing() and has_own_code(self._model):
+            return refusing_changes(self._model)
         return contextlib.nullcontext()
 
     def _run_updates(
@@ -145,7 +162,7 @@ class UpdateStep:
             records = True if shared.loss else _negated(recorded)
             kept = logs if runs is True else {}  # No tensor leaves a branch but as its result.
             run = functools.partial(self._run_shared, shared, data, replicas, due, records, kept)
-            with backend().lifting_variables(self._model):
+            with backend.lifting_variables(self._model):
                 self._meter.add(_when(runs, run, self._meter.filled(shared.members, math.nan)))
             if shared.loss is None:
                 recorded = _either([recorded, runs] if recorded is not False else [runs])
@@ -191,12 +208,12 @@ class UpdateStep:
         if times == 1:
             return first
         rest = _repeat(times - 1, lambda: once(False, {}), zeros)
-        with backend().probing():
+        with backend.probing():
             return {key: (value + rest[key] * (times - 1)) / times for key, value in first.items()}
 
     def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any, Any]:
         evaluate = functools.partial(self._evaluate, shared, shared.names, shard, True)
-        with shard.losses(self._model):
+        with backend.losses_of(self._model, shard):
             record, objectives, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
         return self._meter.losses(objectives), gradients, logs
@@ -209,35 +226,44 @@ class UpdateStep:
         )
         # It counts neither a gradient that it accumulates nor one that overflowed.
         count_if_moved = ops.add(inner.iterations, 1) if may_skip else None
-        backend().apply(member.optimizer, gradients, member.variables)
+        backend.apply(member.optimizer, gradients, member.variables)
         if member.after:
             _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
 
     def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
-        with shard.losses(self._model):
+        with backend.losses_of(self._model, shard):
             if self.planner.tests_only_metrics:
-                return losses.measure(self._model, shard)
+                x, y, weights = keras.utils.unpack_x_y_sample_weight(shard.data)
+                y_pred = _keras.forward(self._model, x, training=False)
+                return shard.weigh_logs(
+                    self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
+                )
             _, outputs, record = self._evaluate(shared, names, shard, False)
             return shard.weigh_logs(record(outputs))
 
     def _evaluate(
         self, shared: SharedLoss, names: list[str], shard: Shard, training: bool
     ) -> Evaluation:
-        shard.leaders = self._leaders
         if shared.loss is None:
             return losses.compiled_evaluation(self._model, names, shard, training)
         result = shared.loss(shard.data, training)
         values, extras = losses.custom_losses(result, names, self.planner.identities)
         values = shared.regularizers.added_to(values)
-        terms = {name: (shared.identity, losses.first_entry(result, name)) for name in names}
+        # Updates to which the loss gave the very same value have the same term.
+        entries = result if isinstance(result, Mapping) else dict.fromkeys(names, result)
+        firsts = {id(value): key for key, value in reversed(list(entries.items()))}
+        terms = {
+            name: (shared.identity, entries is result and firsts[id(entries[name])])
+            for name in names
+        }
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
         means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]
         means += [tracker(key, update=names[0]) for key in extras]
 
         def record(outputs: list[Any]) -> dict[str, Any]:
             for mean, value in zip(means, outputs, strict=True):
-                mean.update_state(value, sample_weight=shard.rows)
+                mean.update_state(value, sample_weight=losses.rows_of(shard.data, self._leaders))
             return {}
 
         weighed = {id(loss): shard.weigh(loss) for loss in values.values()}
@@ -251,14 +277,6 @@ class UpdateStep:
         is_plain = replicas is _SINGLE and not self.planner.differ
         if computed and is_plain and not any(shared.loss for shared in plan):
             return computed
-        compiled = _keras.compiled_metrics(self._model)
-        if compiled and not compiled.built and not self.planner.is_testing:
-            with self.planner.testing():
-                if not self.planner.has_compiled_loss:
-                    warn(
-                        "The compiled metrics are not logged, since no update uses the compiled "
-                        "loss and no loss calls `self.compute_metrics(x, y, y_pred)`."
-                    )
         return computed | replicas.metric_results(self._model)
 
 
@@ -292,8 +310,8 @@ def _when(condition: Any, action: Callable[[], Any], otherwise: Measures) -> Any
         result = action()
         return {key: result[key] for key in otherwise}
 
-    return backend().when(condition, branch, otherwise)
+    return backend.when(condition, branch, otherwise)
 
 
 def _repeat(times: int, action: Callable[[], Measures], zeros: Measures) -> Measures:
-    return action() if times == 1 else backend().repeat(times, action, zeros)
+    return action() if times == 1 else backend.repeat(times, action, zeros)

@@ -1,4 +1,4 @@
-"""`Update`: what one optimizer moves, on which loss, and how often."""
+"""`Update`: what one optimizer moves, on which loss, and how often. Pickles name this module."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,15 +1,28 @@
-"""Checks of arguments, and the wording of errors and warnings."""
+"""Checks of arguments, the wording of errors and warnings, and tracebacks that users can read."""
 
 import datetime
+import functools
 import numbers
+import os
+import re
 import reprlib
 import sys
 import traceback
+import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-LIBRARIES = ("kerasloop", "keras", "tensorflow", "jax", "torch")
+import keras
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LIBRARIES = ("kerasloop", "keras", "tensorflow", "jax", "torch")
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# The message of a failed operation lists the frames that traced it.
+_LISTED_FRAME = re.compile(rf'  File "{re.escape(_PACKAGE + os.sep)}.*\n\n?')
 
 
 def warn(message: str) -> None:
@@ -17,7 +30,7 @@ def warn(message: str) -> None:
     level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in LIBRARIES and package not in sys.stdlib_module_names:
+        if package not in _LIBRARIES and package not in sys.stdlib_module_names:
             break
         level += 1
     warnings.warn(message, stacklevel=level)
@@ -85,3 +98,43 @@ def listed(names: Any, most: int = 20) -> str:
     names = [repr(name) for name in names]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(names[:most]) or "none") + rest
+
+
+def filter_traceback(function: Callable[P, T]) -> Callable[P, T]:
+    """Hides the libraries' frames in errors, until `keras.config.disable_traceback_filtering()`."""
+
+    @functools.wraps(function)
+    def filtered(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if keras.config.is_traceback_filtering_enabled():
+                _filter_chain(error)
+            raise
+
+    return filtered
+
+
+def _filter_chain(error: BaseException | None) -> None:
+    """Keras drops an error's cause. Here it stays, since it is often the user's own error."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.__traceback__ = _user_frames(error.__traceback__)
+        if type(error).__module__.startswith("tensorflow.") and "_message" in vars(error):
+            vars(error)["_message"] = _LISTED_FRAME.sub("", vars(error)["_message"])
+        error = error.__cause__ or error.__context__
+
+
+def _user_frames(entry: types.TracebackType | None) -> types.TracebackType | None:
+    kept, is_hidden = [], False
+    while entry is not None:
+        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        # A frame of `contextlib` or of a thread pool belongs to whoever called it.
+        is_hidden = package in _LIBRARIES or (is_hidden and package in sys.stdlib_module_names)
+        if not is_hidden:
+            kept.append(entry)
+        entry = entry.tb_next
+    for old in reversed(kept):
+        entry = types.TracebackType(entry, old.tb_frame, old.tb_lasti, old.tb_lineno)
+    return entry

@@ -7,10 +7,13 @@ import operator
 import pkgutil
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+State = dict[str, Any]  # What a `state_dict` gives.
+
 
 _PLAIN = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, list, tuple, set, collections.deque}
@@ -28,6 +31,10 @@ _MAKERS = {
 }
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 _CHUNK_ITEMS = 256
+
+
+class _Unsavable(TypeError):
+    """The error for a value that a checkpoint cannot hold."""
 
 
 class Encoder:
@@ -94,10 +101,6 @@ class Encoder:
         return [len(self._data) - len(data), len(self._data)]
 
 
-def encode(value: Any, path: str = "state") -> tuple[bytes, bytes]:
-    return Encoder().encode(value, path)
-
-
 def decode(text: bytes, data: bytes) -> Any:
     def revive(tagged: dict[str, Any]) -> Any:
         tag, content = next(iter(tagged.items()))
@@ -124,8 +127,8 @@ def decode(text: bytes, data: bytes) -> Any:
 
 
 def to_bytes(value: Any, path: str = "state") -> bytes:
-    """Returns both results of `encode` as one. The JSON has no newline."""
-    return b"\n".join(encode(value, path))
+    """Returns both results of `Encoder.encode` as one. The JSON has no newline."""
+    return b"\n".join(Encoder().encode(value, path))
 
 
 def from_bytes(encoded: bytes) -> Any:
@@ -150,6 +153,15 @@ def check_types(value: Any, path: str, allows_variables: bool = True) -> None:
             check_types(item, path, allows_variables)
     elif is_numpy and value.dtype.kind == "O":
         check_types(value.ravel().tolist(), path, allows_variables)
+
+
+def check_early(check: Callable[[], Any]) -> None:
+    """Lets only a refusal through, since a `state_dict` may need what a later hook sets."""
+    try:
+        check()
+    except Exception as error:
+        if isinstance(error, _Unsavable):
+            raise
 
 
 def is_plain(value: Any) -> bool:
@@ -194,7 +206,7 @@ def _named_tuple(name: str) -> Any:
 
 
 def _refusal(value: Any, path: str) -> TypeError:
-    return TypeError(
+    return _Unsavable(
         f"Cannot save {path}, a {type(value).__name__}, so that it comes back as one. A checkpoint "
         "holds numbers, strings, bytes, arrays, tensors, and lists, tuples, sets and dicts of them."
     )

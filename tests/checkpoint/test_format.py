@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import runs
+import schema
 from helpers import (
     BACKEND,
     EAGER,
@@ -29,7 +30,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from kerasloop.checkpoint import schema
 from kerasloop.checkpoint.store import Store
 from kerasloop.utils import codec
 
@@ -71,12 +71,12 @@ PLAIN_DATA = st.recursive(
 def test_plain_data_comes_back_as_it_was(value):
     with np.printoptions(floatmode="unique"):
         codec.check_types(value, "state")
-        assert repr(codec.decode(*codec.encode(value))) == repr(value)
+        assert repr(codec.from_bytes(codec.to_bytes(value))) == repr(value)
 
 
 def test_anything_else_is_refused_by_its_place():
     with pytest.raises(TypeError, match=r"state\['a'\]\['b'\], a object"):
-        codec.encode({"a": {"b": object()}})
+        codec.to_bytes({"a": {"b": object()}})
 
 
 @pytest.mark.parametrize("length", [255, 256, 257, 512, 513, 2000])

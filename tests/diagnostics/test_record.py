@@ -36,7 +36,7 @@ from keras.optimizers import SGD, Adam, LossScaleOptimizer, schedules
 
 import kerasloop
 from kerasloop import Update
-from kerasloop.checkpoint.record_files import CHUNK_STEPS
+from kerasloop.checkpoint.parts import CHUNK_STEPS
 
 X, Y = regression(22)  # Ends on a short batch.
 FIT = {"batch_size": 4, "shuffle": False, "verbose": 0}

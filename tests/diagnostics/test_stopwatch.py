@@ -1,6 +1,8 @@
-"""`history.seconds`, and the hint. The clock moves only where a test moves it."""
+"""`history.seconds`. The clock moves only where a test moves it."""
 
+import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
@@ -15,10 +17,7 @@ from helpers import (
     only_on,
 )
 
-from kerasloop.data.feed import Feed
-from kerasloop.data.streams import StreamSource
-from kerasloop.diagnostics.stopwatch import Stopwatch
-from kerasloop.loop.inner import InnerLoop
+from kerasloop.runners import runner_class
 
 PARTS = ["compiling", "reading", "steps", "callbacks", "validation", "saving"]
 
@@ -68,55 +67,32 @@ def test_a_trace_counts_as_compiling_only_in_the_call_that_makes_it(clock):
     assert (second["compiling"], second["steps"]) == (0, 3)
 
 
+@only_on("tensorflow")  # Its steps run on the helper thread.
 @pytest.mark.parametrize("is_hidden", [True, False])
-def test_reading_counts_only_where_the_steps_wait_for_it(clock, is_hidden):
+def test_reading_counts_only_where_the_steps_wait_for_it(clock, monkeypatch, is_hidden):
     """The steps and the reading take turns by events, so that no real time decides."""
-    stopwatch, is_read, has_ended = Stopwatch(), threading.Event(), threading.Event()
-    inner = InnerLoop(
-        Feed(StreamSource("x", [], None), None, None, None), None, None, stopwatch, "reading"
-    )
+    monkeypatch.setattr("kerasloop.loop.steps._WORTH_OVERLAP_SECONDS", 0)
+    monkeypatch.setattr("kerasloop.loop.steps._MOST_READ_SECONDS", 1e-9)  # One batch a read.
+    is_read, steps, pools = threading.Event(), itertools.count(), []
+    submit = ThreadPoolExecutor.submit
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: pools.append(a[0]) or submit(*a))
 
-    def steps():
-        if is_hidden:
-            is_read.wait()
+    class Waiting(Tape):
+        def step(self, data):
+            call_in_step(lambda: next(steps) == 1 and is_hidden and is_read.wait(60))
+            return super().step(data)
 
-    def read():
-        clock.sleep(3)
+    def batches():
+        yield from map(numbered, range(2))
         if not is_hidden:
-            inner._thread.submit(has_ended.set)  # It runs after the steps.
-            has_ended.wait()
-            clock.sleep(4)
+            pools[0].submit(lambda: None).result()  # It runs after the second step.
+        clock.sleep(3)
+        yield numbered(2)
 
-    running = inner._read_beside(steps, read)
-    is_read.set()
-    running.result()
-    inner.close()
-    stopwatch.lap()
-    assert stopwatch.seconds["reading"] in ([0] if is_hidden else [4, 7])
-    assert sum(stopwatch.seconds.values()) == (3 if is_hidden else 7)
-
-
-class Plotter(keras.callbacks.Callback):
-    def __init__(self, clock, seconds):
-        super().__init__()
-        self.on_epoch_end = lambda *_: clock.sleep(seconds)
-
-
-@pytest.mark.parametrize(
-    ("read", "plots", "hint"),
-    [
-        (5, [5], "75% of these 20 s went to waiting for the training data. Try "),
-        (1, [1, 16], "80% of these 20 s went to the callback Plotter 1. Try "),
-        (1, [8, 9], None),
-        (3, [], None),
-    ],
-)
-def test_a_line_says_what_took_over_half_of_a_long_call(clock, capsys, read, plots, hint):
-    callbacks = [Plotter(clock, seconds) for seconds in plots]
-    for verbose in (0, 2):
-        Tape().fit_custom(slow(clock, read), callbacks=callbacks, verbose=verbose, engine="eager")
-    lines = capsys.readouterr().out.splitlines()[1:]
-    assert [line[: len(hint or "")] for line in lines] == [hint] * bool(hint)
+    stage = runner_class.stage  # It comes after the reading.
+    monkeypatch.setattr(runner_class, "stage", lambda *a: is_read.set() or stage(*a))
+    seconds = Waiting().fit_custom(batches(), steps_per_epoch=3, verbose=0).seconds
+    assert (seconds["reading"], sum(seconds.values())) == (0 if is_hidden else 3, 3)
 
 
 def test_a_failed_call_has_its_seconds_too(clock):

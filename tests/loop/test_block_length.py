@@ -22,7 +22,7 @@ from helpers import (
 )
 from native import library
 
-from kerasloop.loop.block_length import steps_per_loop
+from kerasloop.loop.steps import steps_per_block
 
 ROWS = np.arange(600.0)[:, None]
 OPTIONS = {"batch_size": 1, "shuffle": False, "verbose": 0}
@@ -32,12 +32,8 @@ OPTIONS = {"batch_size": 1, "shuffle": False, "verbose": 0}
     ("limits", "steps"),
     [
         ({}, 512),
-        ({"max_block_steps": 7}, 7),
-        ({"max_block_steps": 9999}, 512),
-        ({"one_at_a_time": True}, 1),
-        ({"steps_left": 30, "steps_until_hook": 40, "steps_until_save": 50}, 30),
-        ({"steps_until_hook": 40, "steps_until_save": 50}, 40),
-        ({"steps_until_save": 50}, 50),
+        ({"most": 7}, 7),
+        ({"most": 9999}, 512),
         ({"step_seconds": 0}, 1),
         ({"step_seconds": 0.03}, 17),  # The first count that passes half a second.
         ({"step_seconds": 5}, 1),
@@ -46,9 +42,8 @@ OPTIONS = {"batch_size": 1, "shuffle": False, "verbose": 0}
     ],
 )
 def test_a_block_ends_at_the_nearest_limit(limits, steps):
-    none = dict.fromkeys(["steps_left", "steps_until_hook", "steps_until_save"], math.inf)
-    none |= {"max_block_steps": None, "one_at_a_time": False, "seconds_left": math.inf}
-    assert steps_per_loop(**none | {"step_seconds": 1e-6} | limits) == steps
+    none = {"most": math.inf, "seconds_left": math.inf, "step_seconds": 1e-6}
+    assert steps_per_block(**none | limits) == steps
 
 
 def setting(model, flag, value=True):

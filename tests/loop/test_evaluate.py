@@ -112,7 +112,7 @@ def test_seeds_move_on_as_in_evaluate_but_not_during_training():
 
 
 def test_an_iterator_gives_just_the_batches_that_are_used_and_is_not_kept(monkeypatch):
-    monkeypatch.setattr("kerasloop.data.cached.MAX_CACHED_BYTES", 0)
+    monkeypatch.setattr("kerasloop.data.streams.MAX_CACHED_BYTES", 0)
     model, drawn = constant_model(), []
     batches = counting(9, drawn)
     model.evaluate_custom(batches, steps=3, **EAGER)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kerasloop.loop.inner import InnerLoop
+from kerasloop.loop.steps import Steps
 
 os.environ.update(
     DO_NOT_TRACK="true",
@@ -19,13 +19,13 @@ os.environ.update(
 @pytest.fixture
 def blocks(monkeypatch):
     """Collects the lengths of the blocks of training."""
-    lengths, run_block = [], InnerLoop.run_block
+    lengths, run = [], Steps.run
 
     def counted(self, *args):
-        self.runner.step_seconds = min(self.runner.step_seconds, 1e-4)  # On any machine.
-        steps = run_block(self, *args)
-        lengths.extend([steps] * (steps > 0 and self.feed.source.name == "the training data"))
-        return steps
+        made = run(self, *args)
+        self._step_seconds = min(self._step_seconds, 1e-4)  # On any machine.
+        lengths.extend([made.steps] * (self.feed.source.name == "the training data"))
+        return made
 
-    monkeypatch.setattr(InnerLoop, "run_block", counted)
+    monkeypatch.setattr(Steps, "run", counted)
     return lengths

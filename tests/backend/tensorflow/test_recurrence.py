@@ -8,7 +8,7 @@ from helpers import assert_close
 from keras import layers
 
 import kerasloop
-from kerasloop.backend.tensorflow import _tf
+from kerasloop import _tf
 
 ROWS, LENGTH = 8, 5
 X = np.random.default_rng(0).normal(size=(ROWS, LENGTH, 2)).astype("float32")

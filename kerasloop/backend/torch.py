@@ -1,0 +1,192 @@
+"""The functions of `base.py` on PyTorch, which keeps some state outside Keras's variables."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from kerasloop import _keras
+from kerasloop.backend.base import GradientScope, Objectives, Scope
+from kerasloop.utils.checks import warn
+from kerasloop.utils.introspection import held_by, is_overridden
+
+_GRADIENTS = "gradients"
+
+
+def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Takes one backward pass for each distinct objective, and leaves every `.grad` alone."""
+    with torch.enable_grad():
+        # `assign` works in place, and would spoil a value that the backward pass still needs.
+        with GradientScope() as scope:
+            objectives, rest = function()
+        distinct = list({id(value): value for value in objectives.values()}.values())
+        found: dict[str, Any] = {}
+        for objective in distinct:
+            names = [name for name in variables if objectives[name] is objective]
+            inputs = [variable.value for name in names for variable in variables[name]]
+            each = iter(_backward(objective, inputs, retain_graph=objective is not distinct[-1]))
+            found |= {name: [next(each) for _ in variables[name]] for name in names}
+    # All are copied first, since one variable's new value may be another's old one.
+    changes = [value.detach().clone() for value in scope.assigned_values()]
+    for variable, value in zip(scope.assigned.values(), changes, strict=True):
+        variable.assign(value)
+    return found, rest
+
+
+# A compiled graph hides from autograd how its outputs depend on each other, and has no second
+# derivative.
+@torch.compiler.disable
+def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
+    is_recorded = torch.is_grad_enabled()  # Keras validates without.
+    with torch.enable_grad(), contextlib.ExitStack() as stack:
+        # A tensor is a new node, since the function may also close over the original.
+        inputs = [x if isinstance(x, keras.Variable) else _new_node(x) for x in inputs]
+        nodes = [x.value if isinstance(x, keras.Variable) else x for x in inputs]
+        for frozen in [node for node in nodes if not node.requires_grad]:
+            stack.callback(frozen.requires_grad_().requires_grad_, False)
+        found = _backward(function(inputs), nodes, create_graph=is_recorded)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(nodes, found, strict=True)]
+
+
+def _new_node(x: torch.Tensor) -> torch.Tensor:
+    return x.clone() if x.requires_grad else x.detach().requires_grad_()
+
+
+def _backward(objective: torch.Tensor, inputs: list[torch.Tensor], **options: bool) -> Any:
+    if not objective.requires_grad:
+        return [None] * len(inputs)
+    return torch.autograd.grad(objective.sum(), inputs, allow_unused=True, **options)
+
+
+def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
+    with torch.no_grad():
+        optimizer.apply(gradients, variables)
+
+
+def squared_norms(tensors: list[Any]) -> list[Any]:
+    flat = [(t.to_dense() if t.is_sparse else t).detach().float().reshape(-1) for t in tensors]
+    return [torch.dot(vector, vector) for vector in flat]
+
+
+def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None:
+    # The scope holds back only what is assigned to Keras's variables.
+    restore = snapshot([*generator_variables(model), *extra_variables(model).values()])
+    try:
+        with Scope():
+            function(batch)
+    finally:
+        restore()
+
+
+@dataclasses.dataclass
+class TorchVariable:
+    """A tensor or a generator's state, with as much of a Keras variable as a checkpoint uses."""
+
+    _read: Callable[[], torch.Tensor]
+    _write: Callable[[torch.Tensor], Any] | None = None  # By default, in place.
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self._read()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+    def assign(self, value: Any) -> None:
+        """A buffer that has grown since stays as it is: its module may have noted its length."""
+        if tuple(value.shape) == self.shape:
+            with torch.no_grad():
+                (self._write or self.value.copy_)(torch.as_tensor(value))
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return _plain(self.value).numpy()
+
+
+def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
+    values = [(variable, variable.value.detach().clone()) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in values:
+            variable.assign(value)
+
+    return restore
+
+
+def generator_variables(model: keras.Model) -> list[TorchVariable]:
+    """Includes the global generators, from which dropout without a seed draws."""
+    generators = [*held_by(_keras.all_layers(model), torch.Generator), torch.default_generator]
+    found = [TorchVariable(generator.get_state, generator.set_state) for generator in generators]
+    if (device := keras.ops.zeros(()).device).type != "cpu":
+        module = torch.get_device_module(device)
+        calls = module.get_rng_state, module.set_rng_state
+        found.append(TorchVariable(*(functools.partial(call, device=device) for call in calls)))
+    return found
+
+
+def extra_variables(model: keras.Model) -> dict[str, Any]:
+    """Returns the buffers of torch's modules, such as the means of its batch normalization."""
+    modules = {id(m): m for layer in _keras.all_layers(model) for m in layer.modules()}
+    places = [(m, name) for m in modules.values() for name, _ in m.named_buffers(recurse=False)]
+    return {
+        f"buffer/{index}": TorchVariable(functools.partial(getattr, *place))
+        for index, place in enumerate(places)
+    }
+
+
+def extra_state(model: keras.Model) -> dict[str, Any]:
+    state = {key: _plain(holder.state_dict()) for key, holder in _stateful(model).items()}
+    if is_overridden(model, "train_step"):  # It may add up the gradients of several batches.
+        state[_GRADIENTS] = [_plain(weight.value.grad) for weight in model.weights]
+    return state
+
+
+def restore_extra_state(model: keras.Model, state: dict[str, Any]) -> None:
+    holders = _stateful(model)
+    if holders.keys() != state.keys() - {_GRADIENTS}:
+        warn("This resume is not exact: the model holds other `torch.optim` objects than before.")
+    for key in holders.keys() & state.keys():
+        holders[key].load_state_dict(state[key])
+    gradients = dict(enumerate(state.get(_GRADIENTS, ())))
+    for index, parameter in enumerate(weight.value for weight in model.weights):
+        gradient = gradients.get(index)
+        parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+
+
+def _stateful(model: keras.Model) -> dict[str, Any]:
+    """Returns what a custom step may drive in the place of Keras's optimizers."""
+    kinds = torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler
+    held = held_by(_keras.all_layers(model), kinds)
+    return {f"{index}/{type(holder).__name__}": holder for index, holder in enumerate(held)}
+
+
+def _plain(value: Any) -> Any:
+    """Copies nested tensors to the CPU, in dtypes that NumPy has."""
+    if isinstance(value, torch.Tensor):
+        dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
+        return value.detach().to_dense().to("cpu", dtype, copy=True)
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def composite_dtype(value: Any) -> Any:
+    return ("sparse", value.dtype) if isinstance(value, torch.Tensor) and value.is_sparse else None
+
+
+def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> torch.Tensor:
+    places = torch.tensor(indices.T, dtype=torch.int64)
+    return torch.sparse_coo_tensor(places, torch.tensor(values), [*shape], check_invariants=True)
+
+
+def to_components(value: Any) -> list[Any]:
+    if not composite_dtype(value):
+        return [value]
+    entries = value.coalesce().cpu()
+    return [entries.indices(), entries.values()]

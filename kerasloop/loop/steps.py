@@ -1,0 +1,301 @@
+"""The steps on one source, a block at a time, and what all steps of one call share."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+
+from kerasloop import _keras
+from kerasloop.arguments import Arguments
+from kerasloop.callbacks.manager import BatchHooks, CallbackManager
+from kerasloop.data.batch import MAX_BLOCK_STEPS, Batches, BatchSpec, Block
+from kerasloop.data.cluster import Cluster
+from kerasloop.data.feed import feed_class
+from kerasloop.data.opening import transforms_for
+from kerasloop.data.randomness import SourceRandomness
+from kerasloop.data.source import Reading, Replay, Source
+from kerasloop.diagnostics.monitor import COMPILING, READING, VALIDATION, Stopwatch
+from kerasloop.loop.display import Display
+from kerasloop.loop.signals import Signals
+from kerasloop.mixin_state import MixinState
+from kerasloop.runners import runner_class
+from kerasloop.runners.base import BlockLogs, Job
+from kerasloop.utils.checks import warn
+from kerasloop.utils.codec import State
+from kerasloop.utils.wrapping import check_names
+
+# Short enough for the bar, the clock and Ctrl-C. Long enough for a large step under XLA, which
+# allocates its working memory anew at each call.
+BLOCK_SECONDS = 0.5
+
+_LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
+_MOST_READ_SECONDS = 0.1  # Steps may be waiting for these batches.
+_WORTH_OVERLAP_SECONDS = 0.001
+
+
+class Call:
+    """What a call needs, whether it trains, evaluates or sweeps. `open_call` makes it."""
+
+    def __init__(
+        self,
+        mixin: MixinState,
+        cleanup: contextlib.ExitStack,
+        cluster: Cluster,
+        arguments: Arguments,
+    ) -> None:
+        self.mixin = mixin
+        self.model = mixin.model
+        self.cluster = cluster
+        self.arguments = arguments
+        self.cleanup = cleanup  # Undoes everything, however the call ends.
+        self.folder = arguments.checkpoint and arguments.checkpoint.directory.resolve()
+        self.stopwatch = Stopwatch()
+        cleanup.callback(self.stopwatch.lap)
+        self.signals = cleanup.enter_context(Signals(bool(self.folder), is_alone=cluster.size == 1))
+        if not cluster.is_chief and keras.utils.is_interactive_logging_enabled():
+            keras.utils.disable_interactive_logging()
+            cleanup.callback(keras.utils.enable_interactive_logging)
+        self.callbacks = CallbackManager(arguments.callbacks, cluster.is_chief, self.stopwatch)
+        is_silent = not cluster.is_chief or self.callbacks.has(keras.callbacks.ProgbarLogger)
+        self.display = Display(0 if is_silent else arguments.verbose)
+        cleanup.callback(self.display.end)
+        self.preprocess = mixin.preprocessor(is_checkpointed=bool(self.folder))
+
+    def reading(self, method: str, name: str, argument: str = "x", **terms: Any) -> Reading:
+        shared = {
+            "model": self.model,
+            "interruptible": self.signals.interruptible,
+            "folder": self.folder,
+        }
+        return Reading(method=method, name=name, argument=argument, **shared, **terms)
+
+    def training_data(self) -> Reading:
+        given = self.arguments
+        return self.reading(
+            "train_step",
+            "the training data",
+            batch_size=given.batch_size,
+            steps=given.steps_per_epoch,
+            shuffle=given.shuffle,
+            class_weight=given.class_weight,
+            first_epoch=given.initial_epoch,
+        )
+
+    def agree(self, stop: bool, save: Callable[[], None] = lambda: None) -> bool:
+        """Lets a signal through, after a `save`. Returns whether any worker wants to stop."""
+        stop, signal = self.cluster.all_max(stop, self.signals.pending)
+        if signal:
+            save()
+            self.display.end()
+            self.signals.deliver_to_all(signal, self.cluster)
+        return stop
+
+
+@contextlib.contextmanager
+def open_call(mixin: MixinState, arguments: Arguments) -> Iterator[Call]:
+    cluster = runner_class.cluster_of(mixin.model)
+    _keras.check_global_seed_generator()
+    check_names()
+    try:
+        with contextlib.ExitStack() as cleanup:
+            yield Call(mixin, cleanup, cluster, arguments)
+    except Exception as error:
+        cluster.explain(error)
+        raise
+
+
+class Steps:
+    """The steps of training, or of one validation set. A block is read, run and reported."""
+
+    def __init__(
+        self, call: Call, reading: Reading, source: Source, watches_effects: bool = False
+    ) -> None:
+        arguments, is_training = call.arguments, reading.method == "train_step"
+        preprocess = call.preprocess if reading.is_task else None
+        feed = feed_class(source, call.cluster)
+        self.feed = feed(source, call.cluster, transforms_for(reading), preprocess)
+        self.runner = runner_class(
+            call.mixin,
+            reading.method,
+            source,
+            engine=arguments.engine,
+            record_steps=is_training and arguments.record_steps,
+            watches_effects=watches_effects,
+        )
+        self.logs: dict[str, Any] = {}  # Of the last step.
+        self.is_whole = True  # No step is half done, so the run could be saved.
+        self._is_announced = False  # The next step's first hook has been called.
+        self._max_block_steps = arguments.max_block_steps or math.inf
+        self._stopwatch = call.stopwatch
+        self._reading = READING if is_training else VALIDATION  # Who gets the wait for batches.
+        self._step_seconds = 0.0  # As last measured.
+        self._steps_ahead = 0  # How many batches to read while the present ones run.
+        self._spent = 0  # The batches up to one whose step failed.
+        self._hook_randomness: SourceRandomness | None = None
+        self._constants: dict[Any, Any] | None = None  # What all the batches have had in common.
+        call.cleanup.callback(lambda: source.close(self._spent))
+        self._thread = call.cleanup.enter_context(ThreadPoolExecutor(1, "kerasloop"))
+
+    def first_block(self) -> Block:
+        """Returns the first batch without using it up."""
+        self.feed.begin_epoch(1, wraps=False)
+        with self._stopwatch.timing(self._reading):
+            batches = self.feed.next(1, seconds=0)
+        assert batches
+        return batches.block.view(batches.start, 1)
+
+    def build(self) -> None:
+        """Makes the model's weights, which callbacks may want before the first step."""
+        block = self.first_block() if self.runner.needs_batch() else None
+        try:
+            with self._stopwatch.timing(COMPILING):
+                self.runner.build(block)
+        except Exception as error:
+            self._add_note(error, 0)
+            raise
+
+    def run_block(self, step: int, hooks: BatchHooks) -> int:
+        """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
+        if (batches := self.read(step, hooks)) is None:
+            return 0
+        self.report(made := self.run(batches, step, hooks), step, hooks)
+        return made.steps
+
+    def read(
+        self, step: int, hooks: BatchHooks, most: float = math.inf, seconds: float = math.inf
+    ) -> Batches | None:
+        """Returns the batches of `most` steps and of `seconds` at most, or None at the epoch's end."""
+        feed, source = self.feed, self.feed.source
+        # A source that may depend on the run is read just before each step.
+        may_depend = hooks.is_immediate or self.runner.runs_python or source.uses_model()
+        in_lockstep = (may_depend and source.runs_user_code) or self._max_block_steps == 1
+        most = min(most, self._max_block_steps, feed.steps_left, hooks.steps_until_due(step))
+        is_single = in_lockstep or not self.runner.runs_blocks
+        count = 1 if is_single else steps_per_block(most, seconds, self._step_seconds)
+        if feed.hooks_go_first(in_lockstep):
+            self._announce(step, hooks)
+        self._stopwatch.lap()
+        batches = feed.next(
+            count, 0 if in_lockstep or not self._step_seconds else self._read_seconds(count)
+        )
+        self._stopwatch.lap(self._reading)
+        self._is_announced &= batches is not None
+        self.is_whole = not (batches and feed.preprocesses)  # Its seeds have moved on.
+        # That read may have shown that the source uses the model.
+        self._steps_ahead = (
+            0 if in_lockstep or (source.uses_model() and feed.buffered() == 1) else count
+        )
+        if batches and source.runs_user_code and not (self._steps_ahead or self.runner.runs_python):
+            most_batches = min(
+                2, batches.block.spec.most_batches
+            )  # Little padding, and still a loop.
+            return Batches(batches.block.view(batches.start, 1, most_batches=most_batches), 0, 1)
+        return batches
+
+    def run(self, batches: Batches, step: int, hooks: BatchHooks) -> BlockLogs:
+        """Makes the steps on these batches, or on the first of them."""
+        self._announce(step, hooks)
+        self.is_whole, started = False, time.perf_counter()
+        try:
+            job = self.runner.start(batches, hooks.halts_on_nan)
+            made, ended = self._finish(job)
+        except Exception as error:
+            begun = self.runner.steps_begun()
+            self.is_whole, self._spent = not (begun or self.feed.preprocesses), max(begun, 1)
+            self._add_note(error, step + self._spent - 1)
+            raise
+        self._step_seconds, self._is_announced = (ended - started) / made.steps, False
+        if job.compiles:
+            self._stopwatch.lap(COMPILING)
+        self.feed.use(made.steps)
+        self.logs = made.logs(made.steps - 1)
+        if self._steps_ahead and self._reading == READING and self.feed.source.uses_model():
+            warn(
+                f"One batch of {self.feed.source.name} was read ahead of its step, and then turned "
+                "out to use a Keras layer or variable. If that was the model's, the batch saw older "
+                "weights. The later ones do not. To be exact, pass `max_block_steps=1`."
+            )
+        return made
+
+    def report(self, made: BlockLogs, step: int, hooks: BatchHooks) -> None:
+        """Calls the batch hooks. Late ones get their own generators, or they would race the source."""
+        self.is_whole = True
+        is_late = self._steps_ahead and hooks.needs_each_step and self.feed.source.runs_user_code
+        if is_late and self._hook_randomness is None:
+            self._hook_randomness = SourceRandomness(private="batch hooks")
+        with (
+            self._hook_randomness.active()
+            if is_late and self._hook_randomness
+            else contextlib.nullcontext()
+        ):
+            hooks.after(step, made.steps, made.logs)
+
+    def is_new_form(self, spec: BatchSpec) -> bool:
+        """Tells whether a dtype, a rank or a length other than the rows varies for a first time."""
+        form: dict[Any, Any] = {}
+        for leaf, (shape, dtype) in enumerate(zip(spec.shapes, spec.dtypes, strict=True)):
+            form[leaf] = len(shape), getattr(dtype, "char", dtype)
+            form |= {(leaf, axis): length for axis, length in enumerate(shape[1:])}
+        before = form if self._constants is None else self._constants
+        self._constants = {key: value for key, value in before.items() if form.get(key) == value}
+        return len(self._constants) < len(before)
+
+    def state_dict(self) -> State:
+        states = {"data": self.feed.source.state_dict(), "runner": self.runner.state_dict()}
+        return states | {"logs": self.logs, "is_announced": self._is_announced}
+
+    def restore(self, state: State, replay: Replay) -> None:
+        self.logs, self._is_announced = state["logs"], state["is_announced"]
+        self.runner.load_state_dict(state["runner"])
+        self.feed.restore(state["data"], replay)
+
+    def _finish(self, job: Job) -> tuple[BlockLogs, float]:
+        """Returns the job's result, and when it came. Meanwhile, reads ahead on this thread."""
+        is_worthwhile = job.steps * self._step_seconds > _WORTH_OVERLAP_SECONDS
+        reads = is_worthwhile and not self.feed.source.uses_model()
+        if not (reads and self.feed.wants_more(job.steps, self._steps_ahead)):
+            return job.result(), time.perf_counter()
+        started, ended = threading.Event(), []
+
+        def wait() -> tuple[BlockLogs, float]:
+            started.set()
+            made = job.result()
+            ended.append(time.monotonic())
+            return made, time.perf_counter()
+
+        waiting = self._thread.submit(wait)
+        started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
+        block = self.feed.read_ahead(self._read_seconds(self._steps_ahead))
+        if ended:  # Only what outlasts the steps counts as time for reading.
+            self._stopwatch.charge(self._reading, time.monotonic() - ended[0])
+        with contextlib.suppress(Exception):  # A bad block raises again when its turn comes.
+            if block:
+                self.runner.stage(block)
+        return waiting.result()
+
+    def _announce(self, step: int, hooks: BatchHooks) -> None:
+        if not self._is_announced:
+            hooks.before(step)
+            self._is_announced = True
+
+    def _read_seconds(self, steps: int) -> float:
+        """Reading should take about as long as the steps that it runs beside."""
+        return min(_MOST_READ_SECONDS, max(_LEAST_READ_SECONDS, steps * self._step_seconds))
+
+    def _add_note(self, error: Exception, step: int) -> None:
+        error.add_note(
+            f"Raised at batch {step} of {self.feed.source.name}, counted from the epoch's start."
+        )
+
+
+def steps_per_block(most: float, seconds_left: float, step_seconds: float) -> int:
+    """Returns how many steps to make before Python sees the model again: one, until one is timed."""
+    if not step_seconds:
+        return 1
+    by_time = min(BLOCK_SECONDS / step_seconds + 1, seconds_left / step_seconds)
+    return int(max(1, min(by_time, most, MAX_BLOCK_STEPS)))

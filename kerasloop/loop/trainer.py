@@ -1,0 +1,536 @@
+"""One call of `fit_custom`, from the first batch to the last hook."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop import _keras, backend
+from kerasloop.callbacks.adapters import Journal
+from kerasloop.callbacks.manager import BatchHooks
+from kerasloop.checkpoint.options import Checkpointer
+from kerasloop.checkpoint.parts import (
+    Attributes,
+    Part,
+    RecordFiles,
+    Stateful,
+    StepVariables,
+    Weights,
+    build_optimizers,
+    model_signature,
+    optimizer_signature,
+    signature,
+)
+from kerasloop.checkpoint.settings import ScriptSettings
+from kerasloop.data import randomness
+from kerasloop.data.batch import split_parts
+from kerasloop.data.convert import is_finite
+from kerasloop.data.opening import open_source, open_split
+from kerasloop.data.source import Reading, Replay, SourceInterrupted
+from kerasloop.diagnostics.monitor import (
+    CALLBACKS,
+    COMPILING,
+    READING,
+    SAVING,
+    VALIDATION,
+    DivergenceWatch,
+    StepRecord,
+)
+from kerasloop.loop.evaluation import Validation, set_reading
+from kerasloop.loop.steps import Call, Steps
+from kerasloop.runners.base import RECORDED, BlockLogs
+from kerasloop.updates.variables import keeping_numbers, mark_built_if_without_call, preserved
+from kerasloop.utils import codec
+from kerasloop.utils.checks import warn
+from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import is_overridden, plain_numbers
+
+
+@dataclasses.dataclass(kw_only=True)
+class Progress:
+    """How far the run has come."""
+
+    epoch: int = 0  # The open epoch, or the next one.
+    epoch_step: int = 0  # 0 between epochs.
+    step: int = 0
+    validating: bool = False  # The open epoch has made all its steps.
+    stopped: bool = False  # By a callback.
+    epoch_logs: dict[str, Any] | None = None  # Of the last finished epoch.
+
+    def state_dict(self) -> State:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: State) -> None:
+        vars(self).update(state)
+
+
+class Trainer:
+    """The epochs of one call. Between blocks it stops, saves and validates as they fall due."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.model, self.arguments = call, call.model, call.arguments
+        self.callbacks, self.display, self.cluster = call.callbacks, call.display, call.cluster
+        self.progress = Progress(epoch=self.arguments.initial_epoch)
+        self._deadline = time.monotonic() + (self.arguments.max_time or math.inf)
+        self._out_of_time = False
+        self._ran_out: str | None = None  # The source that ended before the planned end.
+        self._is_first_block = True
+        if self.cluster.size > 1 and self.callbacks.has(keras.callbacks.BackupAndRestore):
+            raise ValueError("`BackupAndRestore` cannot serve several workers. Use `checkpoint=`.")
+        methods = ["fit", "make_train_function", "make_test_function"]
+        call.mixin.warn_of_bypassed("fit_custom", methods, self.callbacks.has_mlflow())
+        reading = call.training_data()
+        with call.stopwatch.timing(READING):
+            source, held_out = self._open_data(reading)
+            self.validation = Validation(call, held_out)
+        self.training = Steps(call, reading, source, watches_effects=bool(call.folder))
+        self.record = StepRecord()  # A call that does not record still passes on a saved one.
+        self.checkpointer = self._make_checkpointer(reading) if call.folder else None
+
+    def run(self) -> keras.callbacks.History:
+        progress, feed = self.progress, self.training.feed
+        mark_built_if_without_call(self.model)
+        if self.checkpointer and self.checkpointer.saved:
+            with self.call.stopwatch.timing(SAVING):
+                self._resume(self.checkpointer)
+        else:
+            self.training.build()
+            self._begin_training()
+        last_loss = self.training.logs.get("loss") if progress.epoch_step else None
+        self._divergence = DivergenceWatch(self.cluster, last_loss)
+        while not (self._is_finished() or self._out_of_time or self._ran_out):
+            if not progress.epoch_step and (ending := feed.ending())[0]:
+                self._ran_out = ending[1] or feed.source.name
+            else:
+                self._run_epoch()
+        self._end_training()
+        return self.callbacks.history
+
+    # Epochs and blocks
+
+    def _open_data(self, reading: Reading) -> Sequence[Any]:
+        """Returns the source for training, and any that is held out of it."""
+        given = self.arguments
+        parts = given.x, given.y, given.sample_weight
+        if given.splits:
+            held = set_reading(self.call, given.validation_sets()[0], is_validation=True)
+            return open_split(reading, held, parts, given.validation_split)
+        if (source := open_source(reading, parts)).endless and not given.allows_endless_data:
+            raise ValueError(
+                "The training data is endless, so `steps_per_epoch`, `max_steps` or `max_time` "
+                "must say when to stop. Received none of them."
+            )
+        return source, None
+
+    def _begin_training(self) -> None:
+        call, history, runner = self.call, self.callbacks.history, self.training.runner
+        is_resumed = bool(self.checkpointer and self.checkpointer.saved)
+
+        def journal(label: str) -> Journal | None:
+            return call.folder and Journal(call.folder / "kerasloop.journal", label, is_resumed)
+
+        if self.checkpointer:
+            self._script.state_dict()  # Before a callback can change a layer.
+        with call.stopwatch.timing(CALLBACKS):
+            self.callbacks.set_model(
+                self.model, self.arguments.callback_params(self.training.feed.length)
+            )
+            self.callbacks.attach(self.validation.names, journal, call.cleanup)
+        history.engine = runner.engine
+        history.steps = self.record.columns if self.arguments.record_steps else {}
+        call.cleanup.callback(lambda: setattr(history, "engine", runner.engine))
+        call.cleanup.enter_context(call.mixin.training())
+        self.model.stop_training = False
+        _keras.take_restored_epoch(self.model)  # `fit` leaves it behind.
+        self.callbacks.hooks.on_train_begin()
+        if (restored_epoch := _keras.take_restored_epoch(self.model)) and not is_resumed:
+            self.progress.epoch = restored_epoch
+        if self.checkpointer:
+            self._watch_attributes()
+
+    def _is_finished(self) -> bool:
+        progress, epochs = self.progress, self.arguments.epochs
+        if epochs is not None and progress.epoch >= epochs:
+            return True
+        return not progress.epoch_step and (progress.stopped or self._budget_left() <= 0)
+
+    def _budget_left(self) -> float:
+        return (self.arguments.max_steps or math.inf) - self.progress.step
+
+    def _begin_epoch(self) -> None:
+        self.model.reset_metrics()
+        self.callbacks.hooks.on_epoch_begin(self.progress.epoch)
+
+    def _run_epoch(self) -> None:
+        started = time.monotonic()
+        if not self.progress.epoch_step:  # Otherwise the resume has begun it.
+            self._begin_epoch()
+        with self.training.runner.training_mode():
+            is_trained = self.progress.validating or self._train()
+        if not is_trained:
+            self._save()
+            self.display.say(f"Out of time, and paused at step {self.progress.step}.")
+        elif self.progress.epoch_step:
+            self._end_epoch(started)
+
+    def _train(self) -> bool:
+        """Runs the epoch's steps. Returns False if it pauses before their end."""
+        progress, feed, hooks = (
+            self.progress,
+            self.training.feed,
+            self.callbacks.batch_hooks("train"),
+        )
+        wraps, source = self.arguments.steps_per_epoch is not None, feed.source
+        # An epoch whose pass started afresh keeps its length. Else short calls would never end it.
+        is_cut = source.is_afresh and progress.epoch_step > 0 and not wraps and source.restarts
+        length = (feed.length if is_cut else None) or self.arguments.steps_per_epoch
+        left = min((length or math.inf) - progress.epoch_step, self._budget_left())
+        feed.begin_epoch(left, wraps, begun=progress.epoch_step > 0)
+        total = min(progress.epoch_step + left, (not wraps and feed.length) or math.inf)
+        self.display.begin(
+            self._label(), None if total == math.inf else int(total), progress.epoch_step
+        )
+        while not (progress.stopped or self._out_of_time):
+            with self._saving_on_error(lambda: self.training.is_whole and hooks.in_sync):
+                steps = self._train_block(hooks)
+            if not steps:
+                is_exhausted, member = feed.ending()
+                self._ran_out = member or (source.name if is_exhausted and wraps else None)
+                break
+            self.display.update(steps, self.training.logs)
+            self._between_blocks()
+        is_spent = self._budget_left() <= 0
+        if self.checkpointer and (self._out_of_time or is_spent):
+            is_over = (
+                progress.stopped
+                or progress.epoch_step == length
+                or (not wraps and feed.pass_is_over())
+            )
+            if not (is_over or is_spent):
+                return False
+            if not is_over:  # The run pauses here. What closes the epoch is for this caller alone.
+                self._save(only_new_steps=True)
+                self.checkpointer = None
+        hooks.finish(progress.epoch_step, self.training.logs)
+        with self._saving_on_error(), self.call.stopwatch.timing(READING):
+            feed.end_epoch(ends_pass=is_cut)
+        return True
+
+    def _train_block(self, hooks: BatchHooks) -> int:
+        """Reads, runs, counts and reports one block. Returns its steps, or 0 at the epoch's end."""
+        progress, training, first = self.progress, self.training, self.progress.epoch_step
+        until_save = (
+            self.checkpointer.steps_until_due(progress.step) if self.checkpointer else math.inf
+        )
+        if not (
+            batches := training.read(first, hooks, until_save, self._deadline - time.monotonic())
+        ):
+            return 0
+        # A step that fails leaves nothing to save, and a batch of a new form may make it fail.
+        is_alone = self.checkpointer and self.cluster.size == 1
+        if is_alone and training.is_whole and training.is_new_form(batches.block.spec):
+            self._save(only_new_steps=True)
+        if self._is_first_block and not training.feed.source.is_distributed:  # Or specs may differ.
+            with self.call.stopwatch.timing(VALIDATION):
+                for one in self.validation.sets.values():
+                    one.check(split_parts(batches.block)[0].spec)
+        made = training.run(batches, first, hooks)
+        if self._is_first_block:  # Names would collide if every set logs what training does.
+            self.validation.named(dict.fromkeys(self.validation.names, training.logs))
+        if self.arguments.record_steps:
+            self._record(made)
+        self._divergence.look(batches, made.columns.get("loss", []), progress.epoch, first)
+        progress.step, progress.epoch_step = progress.step + made.steps, first + made.steps
+        self._is_first_block = False
+        try:
+            training.report(made, first, hooks)
+        finally:
+            progress.stopped = self.model.stop_training and progress.epoch_step % hooks.stride == 0
+        return made.steps
+
+    def _record(self, made: BlockLogs) -> None:
+        found = made.columns.items()
+        columns = {
+            k.removeprefix(RECORDED): np.asarray(v) for k, v in found if k.startswith(RECORDED)
+        }
+        has_gaps = self._is_first_block and not is_overridden(self.model, "train_step")
+        gaps = (
+            self.call.mixin.meter.expected_keys() if has_gaps else []
+        )  # Those of a frozen update.
+        self.record.put(self.progress.step, made.steps, dict.fromkeys(gaps, math.nan) | columns)
+        for callback in self.callbacks.adapters.values():
+            callback.write_steps(self.progress.step, columns)
+
+    def _between_blocks(self, must_save: bool = False) -> None:
+        """Agrees with the other workers on what happens next, saves, and lets a signal through."""
+        progress, signals = self.progress, self.call.signals
+        due = must_save or bool(self.checkpointer and self.checkpointer.is_due(progress.step))
+        late = time.monotonic() >= self._deadline
+        stop, late, due, signal = self.cluster.all_max(progress.stopped, late, due, signals.pending)
+        progress.stopped, self._out_of_time = bool(stop), bool(late)
+        if due or signal:
+            self._save()
+        if signal:
+            self.display.end()
+            signals.deliver_to_all(signal, self.cluster)
+
+    def _end_epoch(self, started: float) -> None:
+        progress = self.progress
+        progress.validating = True
+        logs = _keras.epoch_logs(self.model, self.training.logs)
+        with self.call.stopwatch.timing(
+            SAVING
+        ):  # So that a resume from here ends the epoch afresh.
+            holding = self.checkpointer.holding() if self.checkpointer else contextlib.nullcontext()
+        with holding, self._saving_on_error():
+            logs |= self.validation.run(progress.epoch, self._save)
+            self.display.end()
+            shown = self.validation.without_aliases(self.callbacks.end_epoch(progress.epoch, logs))
+        self.display.epoch_line(
+            self._label(), progress.epoch_step, time.monotonic() - started, shown
+        )
+        progress.epoch += 1
+        progress.epoch_step, progress.validating, progress.epoch_logs = 0, False, logs
+        if progress.stopped and not any(self.cluster.all_gather(bool(self.model.stop_training))):
+            # A hook has taken the stop back. As in `fit`, the next epoch is a new pass.
+            self.training.feed.end_epoch(ends_pass=self.arguments.steps_per_epoch is None)
+        progress.stopped = self.model.stop_training
+        self._between_blocks(must_save=True)
+
+    def _end_training(self) -> None:
+        self.display.end()
+        if name := self._ran_out:
+            warn(
+                f"{name[0].upper()}{name[1:]} ran out after {self.progress.step} steps and cannot "
+                "restart, so training ends here. For more passes, pass a function that returns a "
+                "new iterator."
+            )
+        for callback in self.callbacks.adapters.values():
+            callback.before_closing()
+        if isinstance(self.model.optimizer, keras.Optimizer) and self.progress.step:
+            with backend.outside_step(self.model):
+                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+        self.callbacks.hooks.on_train_end(self.progress.epoch_logs)
+        self.cluster.barrier()
+
+    def _label(self) -> str:
+        total = "" if self.arguments.epochs is None else f"/{self.arguments.epochs}"
+        return f"Epoch {self.progress.epoch + 1}{total}"
+
+    # Saving
+
+    def _make_checkpointer(self, reading: Reading) -> Checkpointer:
+        """Its keys are those of the stored format."""
+        call, model, callbacks, feed = self.call, self.model, self.callbacks, self.training.feed
+        sets = {name: one.steps.feed.source for name, one in self.validation.sets.items()}
+        self._script = ScriptSettings(reading, feed.source, sets, callbacks.given)
+        call.cleanup.callback(self._script.close)
+        self._variables = StepVariables(call.mixin, self.training.runner)
+        self._attributes = Attributes(call.folder), Attributes(call.folder)
+        shared: dict[str, Stateful] = {
+            "model": signature(lambda: model_signature(model, self.cluster.replicas), call.folder),
+            "optimizers": signature(lambda: optimizer_signature(model), call.folder),
+            "data": signature(feed.signature, call.folder),
+            "settings": self._script,
+            "progress": self.progress,
+            "history": Part(callbacks.history_state, callbacks.load_history),
+            "record": RecordFiles(self.record, call.mixin, call.folder),
+            "extra_weights": (weights := Weights(model)),
+        }
+        own: dict[str, Stateful] = {
+            "variables": self._variables,
+            "training": Part(self.training.state_dict, self._restore_training),
+            "validation": Part(self.validation.state_dict, self._restore_validation),
+            "stock_callbacks": Part(callbacks.builtin_state, callbacks.load_builtin_state),
+            "own_callbacks": Part(callbacks.custom_state, callbacks.load_custom_state),
+            "callback_attributes": self._attributes[0],
+            "layer_attributes": self._attributes[1],
+            "generators": Part(randomness.capture, self._restore_generators),
+            "backend_state": Part(
+                lambda: backend.extra_state(model),
+                functools.partial(backend.restore_extra_state, model),
+            ),
+        }
+        checkpointer = Checkpointer(
+            self.arguments.checkpoint, self.cluster, weights, shared=shared, own=own
+        )
+        with call.stopwatch.timing(SAVING):
+            checkpointer.open(call.cleanup)
+        return checkpointer
+
+    def _watch_attributes(self) -> None:
+        """Call after `on_train_begin`, which a resume calls too. Refuses a state that cannot be saved."""
+        layers = {
+            i: (layer, plain_numbers) for i, layer in enumerate(_keras.all_layers(self.model))
+        }
+        self._attributes[0].watch(self.callbacks.attribute_holders(), self.call.cleanup)
+        self._attributes[1].watch(layers, self.call.cleanup)
+        for callback in self.callbacks.adapters.values():
+            codec.check_early(callback.custom_state)
+
+    def _save(self, only_new_steps: bool = False) -> None:
+        checkpointer, step, loss = (
+            self.checkpointer,
+            self.progress.step,
+            self.training.logs.get("loss"),
+        )
+        if checkpointer and step and not (only_new_steps and checkpointer.has_saved(step)):
+            # Finite weights can be so large that `TerminateOnNaN` stops.
+            has_bad_loss = not is_finite(loss) and self.callbacks.has(
+                keras.callbacks.TerminateOnNaN
+            )
+            with self.call.stopwatch.timing(SAVING):
+                checkpointer.save(step, has_bad_loss)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self, is_whole: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """The other workers may know nothing of an error, and a save needs them all."""
+        try:
+            yield
+        except (Exception, SourceInterrupted) as error:
+            try:
+                if self.cluster.size == 1 and is_whole():
+                    self._save(only_new_steps=True)
+            except Exception as failure:
+                if not isinstance(error, Exception):  # A signal, which shows no note.
+                    raise failure from None
+                error.add_note(f"Step {self.progress.step} could not be saved either: {failure!r}")
+            raise
+
+    # Resuming
+
+    def _resume(self, checkpointer: Checkpointer) -> None:
+        model, training, progress, saved = (
+            self.model,
+            self.training,
+            self.progress,
+            checkpointer.saved,
+        )
+        checkpointer.load("progress")
+        self.validation.keep_alias(list(saved["validation"]))
+        everything = [
+            (training, saved["training"]),
+            *self.validation.with_states(saved["validation"]),
+        ]
+
+        # 1. Draw the batch that the saved run began with, to show the step its shapes.
+        is_spent = self._is_finished() or self._budget_left() <= 0
+        for steps, state in everything:
+            steps.feed.rewind(
+                state["data"], self.arguments.checkpoint.replay == "none" and not is_spent
+            )
+        block = training.first_block()
+        self.cluster.broadcast(lambda: checkpointer.load("data"))
+
+        # 2. Make every variable that the checkpoint will fill, and refuse that of another model.
+        with self.call.stopwatch.timing(COMPILING), keeping_numbers(model):
+            training.runner.build(block)
+            if not (training.runner.runs_python and model.built):
+                training.runner.dry_run(block)
+            checkpointer.load("model")
+            build_optimizers(model, saved["optimizers"])
+            checkpointer.load("optimizers")
+            if training.runner.runs_python and self._variables.lacks_any(saved["variables"]):
+                training.runner.dry_run(block)
+        generators = randomness.capture()
+
+        # 3. Notice edits to the script, before a callback can change a rate.
+        is_used_up = saved["training"]["data"]["exhausted"] and not progress.epoch_step
+        (trains_nothing,) = self.cluster.all_max(is_spent or is_used_up)
+        self._script.state_dict()
+        self.cluster.broadcast(lambda: self._compare(saved["settings"], everything, trains_nothing))
+
+        # 4. Let the callbacks begin. Until here, no weight has changed and no file is touched.
+        self._begin_training()
+        if progress.epoch_step and not self._is_finished():
+            self._begin_epoch()
+            if saved["training"]["is_announced"]:
+                self.callbacks.batch_hooks("train").before(progress.epoch_step)
+        verb = "is finished, after" if trains_nothing else "goes on from"
+        self.display.say(f"The checkpointed run {verb} step {progress.step}.")
+        self.checkpointer = None if trains_nothing else checkpointer
+
+        # 5. Put the saved state over whatever they did, and edited rates over that.
+        checkpointer.load_weights(progress.step)
+        checkpointer.load(
+            "extra_weights", "stock_callbacks", "own_callbacks", "callback_attributes"
+        )
+        checkpointer.load(
+            "history", "layer_attributes", "record", "variables", "backend_state", "settings"
+        )
+        for one, _, rate in (
+            self._script.edited_rates(saved["settings"]) if saved["settings"] else ()
+        ):
+            self.display.say(
+                f"The learning rate of {one.name} is now {rate:g}, as the script says."
+            )
+        model.stop_training = progress.stopped
+
+        # 6. Bring each source back to its place. That may read it again, and it may call the model.
+        started, sources = time.monotonic(), [steps.feed.source for steps, _ in everything]
+        changeable = [*model.non_trainable_weights, *self._variables.by_key().values()]
+        with preserved(changeable if any(source.uses_model() for source in sources) else []):
+            checkpointer.load("validation")
+            randomness.restore(generators)
+            checkpointer.load("training", "generators")
+        self.display.end()
+        self._deadline += time.monotonic() - started
+        afresh = [end.name for source in sources for end in source.ends() if end.is_afresh]
+        if afresh and self.cluster.is_chief:
+            warn(f'With replay="none", the data starts afresh: {", ".join(afresh)}.')
+
+    def _compare(
+        self, saved: State | None, everything: list[tuple[Steps, State]], trains_nothing: bool
+    ) -> None:
+        """Refuses the script of another run, and warns of edits and of a call that trains nothing."""
+        if saved and trains_nothing:
+            compared = [] if self.arguments.checkpoint.replay == "none" else everything
+            found = (steps.feed.source.begins_otherwise(state["data"]) for steps, state in compared)
+            self._script.refuse_edits(saved, [name for names in found for name in names])
+        elif saved:
+            self._script.warn_of_edits(saved)
+        if trains_nothing:
+            warn(
+                f"This call trains nothing: the run in '{self.call.folder}' is finished, with "
+                f"{self.progress.step} steps and {self.progress.epoch} whole epochs, and is restored. "
+                "To train it further, raise `epochs` or `max_steps`. For a new run, choose another "
+                "folder."
+            )
+
+    def _restore_validation(self, state: dict[Any, State]) -> None:
+        for steps, own in self.validation.with_states(
+            state
+        ):  # A budget's last epoch is closed again.
+            steps.restore(own, self._replay(is_needed=not self._is_finished()))
+
+    def _restore_training(self, state: State) -> None:
+        is_needed, source = (
+            not self._is_finished() and self._budget_left() > 0,
+            self.training.feed.source,
+        )
+        self.training.restore(state, self._replay(is_needed))
+        # A source that was read ahead has left these generators past the saved place.
+        is_in_place = not source.is_afresh and (is_needed or not source.must_replay(state["data"]))
+        self._replayed_generators = state["data"]["drawn_from"] if is_in_place else []
+
+    def _restore_generators(self, state: State) -> None:
+        randomness.restore(
+            {k: one for k, one in state.items() if k not in self._replayed_generators}
+        )
+
+    def _replay(self, is_needed: bool) -> Replay:
+        def begin(name: str, total: int) -> None:
+            self.display.say(f"Reading {total} batches of {name} again, without training.")
+            self.display.begin("Replaying", total)
+
+        def update(batches: int) -> None:
+            self.display.update(batches)
+            self.call.signals.deliver()
+
+        return Replay(self.arguments.checkpoint.replay if is_needed else "none", begin, update)

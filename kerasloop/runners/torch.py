@@ -1,0 +1,200 @@
+"""The runner for PyTorch."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from keras import ops
+
+from kerasloop import backend
+from kerasloop.backend.torch import TorchVariable
+from kerasloop.data.batch import OPAQUE, Batches, Block
+from kerasloop.data.cluster import Cluster
+from kerasloop.data.convert import is_finite
+from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
+from kerasloop.updates.variables import has_own_code, mark_built
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.nest import unflatten
+
+
+class TorchRunner(Runner):
+    """A `Runner` that calls the step for each batch, as it is or through `torch.compile`."""
+
+    engines = ("compile", "eager")
+    runs_python = True  # Between its graphs, a compiled step does too.
+    runs_blocks = True  # The logs of a block come from the device at once.
+    _watch: "ParameterWatch | None" = None
+
+    @classmethod
+    def cluster_of(cls, model: keras.Model) -> Cluster:
+        # `torchrun` sets this. Without a process group, each process would train a model of its own.
+        if (processes := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+            cause = f"as one of several PyTorch processes, which WORLD_SIZE={processes} announces"
+        elif torch.distributed.is_available() and torch.distributed.is_initialized():
+            cause = "under `torch.distributed`, whose processes it would not keep in step"
+        elif keras.distribution.distribution() is not None:
+            cause = "under `keras.distribution`"
+        else:
+            return Cluster(1)
+        raise ValueError(
+            f"On PyTorch, `fit_custom` trains in one process on one device. It cannot run {cause}. "
+            "Use `fit`, or the backend tensorflow or jax."
+        )
+
+    def dry_run(self, block: Block) -> None:
+        self._refresh(block, 0)
+        extra = backend.extra_state(self._model)
+        with self._watching(undo=True):
+            super().dry_run(block)
+        backend.restore_extra_state(self._model, extra)
+        mark_built(self._model)
+
+    def stage(self, block: Block) -> None:
+        _on_device(block)
+
+    def effects(self, known: list[Any]) -> Effects:
+        return self._watch.effects(known) if self._watch else Effects([], [])
+
+    @contextlib.contextmanager
+    def training_mode(self) -> Iterator[None]:
+        self._model.train()
+        yield
+        self._model.eval()
+
+    def _start_block(self, batches: Batches, halts_on_nan: bool) -> Job:
+        (block, start, stop), model = batches, self._model
+        step, is_new = getattr(model, self._method), False
+        if self.engine == "compile":
+            if self._watches_effects and not self._watch:  # The watch would be compiled in.
+                self.dry_run(block.view(start, 1))
+            cache = self._mixin.traces_of(self._method).steps
+            step = cache["step"] = cache.get("step") or torch.compile(step)
+            # It compiles at the first call with a shape, and often again at the second.
+            if is_new := cache.get(block.spec, 0) < 2:
+                cache[block.spec] = cache.get(block.spec, 0) + 1
+        made, was_stopped = [], self._stop_is_asked()
+        for index in range(start, stop):
+            is_watched = self._watches_effects and not self._watch
+            with self._watching() if is_watched else contextlib.nullcontext():
+                made.append(self._step_eagerly(block, index, step))
+            if halts_on_nan and not is_finite(
+                made[-1].get("loss")
+            ):  # Only this waits for the device.
+                break
+            if self._stop_is_asked() and not was_stopped:  # By the step itself.
+                break
+        mark_built(model)
+        return Job(len(made), lambda: BlockLogs.of_rows(_with_numbers(made)), is_new)
+
+    def _step_eagerly(self, block: Block, index: int, step: Any = None) -> dict[str, Any]:
+        model, batch = self._model, self._batch_at(block, index)
+        if model.training != (is_training := self._method == "train_step"):
+            model.train(is_training)  # A batch hook may have called `predict`.
+        self._begun += 1
+        with torch.set_grad_enabled(is_training):
+            step = functools.partial(step or getattr(model, self._method), batch)
+            return {key: _kept(log) for key, log in self._measured(block.spec, step).items()}
+
+    def _batch_at(self, block: Block, index: int) -> Any:
+        if not (
+            block.spec.stacks
+            or has_own_code(self._model)
+            or is_overridden(self._model, self._method)
+        ):
+            self._refuse_strings(block)
+        # A copy has the same alignment wherever it was in its block, and so rounds alike.
+        columns = _on_device(block)
+        leaves = (c[index].clone() if isinstance(c, torch.Tensor) else c[index] for c in columns)
+        return unflatten(block.spec.structure, leaves)
+
+    def _stop_is_asked(self) -> bool:
+        model = self._model
+        return model.stop_training if self._method == "train_step" else model.stop_evaluating
+
+    @contextlib.contextmanager
+    def _watching(self, undo: bool = False) -> Iterator[None]:
+        with ParameterWatch(self._variables()) as watch:
+            yield
+        watch.finish(undo)
+        self._watch = watch
+
+
+class ParameterWatch(torch.overrides.TorchFunctionMode):
+    """A record of the parameters that one step uses, in order. A Keras variable's value is one."""
+
+    def __init__(self, held: Iterable[Any]) -> None:
+        super().__init__()
+        self._held = {id(variable.value) for variable in held}
+        self._before: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._changed: set[int] = set()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in [*args, *(kwargs or {}).values()]:
+            for value in argument if isinstance(argument, list | tuple) else [argument]:
+                is_new = id(value) not in self._held and id(value) not in self._before
+                if is_new and isinstance(value, torch.nn.Parameter) and not value.is_meta:
+                    self._before[id(value)] = value, value.detach().clone()
+        return function(*args, **(kwargs or {}))
+
+    def finish(self, undo: bool) -> None:
+        """Notes which parameters have changed, and lets go of their copies."""
+        for key, (parameter, before) in self._before.items():
+            if not torch.equal(parameter, before):
+                self._changed.add(key)
+                if undo:
+                    parameter.detach().copy_(before)
+            self._before[key] = parameter, parameter
+
+    def effects(self, known: list[Any]) -> Effects:
+        held, changed, read = {id(variable.value) for variable in known}, [], []
+        for key, (parameter, _) in self._before.items():
+            variable = TorchVariable(parameter.detach)
+            if key in held:
+                continue
+            if key in self._changed:
+                changed.append(variable)
+            else:
+                read.append((f"a parameter of the shape {variable.shape}", variable))
+        return Effects(changed, read)
+
+
+def _on_device(block: Block) -> list[Any]:
+    """Returns the block's columns, each copied to Keras's device in one piece."""
+    if "columns" not in block.tensors:
+        columns = (column[: block.size] for column in block.columns)
+        block.tensors["columns"] = list(map(_column, columns, block.spec.dtypes))
+    return block.tensors["columns"]
+
+
+def _column(batches: Any, dtype: Any) -> Any:
+    # Without a dtype, Keras would narrow int64, which loses digits and which torch's losses need.
+    if isinstance(dtype, np.dtype):
+        return batches if dtype.kind == "O" else ops.convert_to_tensor(batches, dtype.name)
+    if dtype is OPAQUE:
+        return batches
+    return [batches[0].to_dense().to(ops.zeros(()).device)]  # Keras has no sparse operations here.
+
+
+def _kept(log: Any) -> Any:
+    """Returns the log's present value. It may be a variable, which later steps change in place."""
+    log = log.value if isinstance(log, keras.Variable) else log
+    return log.detach().clone() if isinstance(log, torch.Tensor) else log
+
+
+def _with_numbers(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replaces the scalar tensors by numbers, in one copy from the device for each dtype."""
+    groups: dict[Any, list[tuple[dict[str, Any], str]]] = {}
+    for logs in steps:
+        for key, log in logs.items():
+            if isinstance(log, torch.Tensor) and not log.ndim:
+                groups.setdefault((log.dtype, log.device), []).append((logs, key))
+    for places in groups.values():
+        numbers = torch.stack([logs[key] for logs, key in places]).tolist()
+        for (logs, key), number in zip(places, numbers, strict=True):
+            logs[key] = number
+    return steps
