@@ -112,12 +112,10 @@ def give_own_collective_group(strategy: tf.distribute.MirroredStrategy) -> None:
     """All such strategies number their collective operations alike, so a second one would fail."""
     extended = strategy.extended
     if not attribute(extended, "_collective_key_base"):
-        is_default = attribute(extended, "_cross_device_ops") is attribute(
-            extended, "_collective_ops"
-        )
+        usual = attribute(extended, "_collective_ops")
         extended._collective_key_base = next(_group_keys)
         extended._collective_ops = attribute(extended, "_make_collective_ops_with_fallbacks")()
-        if is_default:
+        if attribute(extended, "_cross_device_ops") is usual:
             extended._cross_device_ops = extended._collective_ops
 
 

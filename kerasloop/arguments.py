@@ -140,15 +140,11 @@ class Arguments:
             setattr(self, name, limit)
 
 
-def evaluation_sets(
-    parts: tuple[Any, Any, Any], steps: Any, batch_size: Any
-) -> list[ValidationSet]:
+def evaluation_sets(parts: Any, steps: Any, batch_size: Any) -> list[ValidationSet]:
     """Returns the sets of a call of `evaluate_custom`."""
     x, y, sample_weight = parts
-    is_named = (
-        y is None and sample_weight is None and isinstance(x, Mapping) and _names_sets("x", x)
-    )
-    sets: dict[Any, Any] = dict(x) if is_named else {None: parts}
+    is_dict = y is None and sample_weight is None and isinstance(x, Mapping)
+    sets: dict[Any, Any] = dict(x) if is_dict and _names_sets("x", x) else {None: parts}
     steps = checks.by_name("steps", steps, sets, "sets", _step_count)
     sizes = checks.by_name("batch_size", batch_size, sets, "sets", checks.check_optional_int)
     return [ValidationSet(name, one, steps[name], sizes[name]) for name, one in sets.items()]

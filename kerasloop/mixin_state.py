@@ -61,9 +61,7 @@ class MixinState:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         self.meter = Meter(model)
-        self.fit_options: dict[str, Any] | None = (
-            None  # Those of `replace_fit`, once it was called.
-        )
+        self.fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, if it was called.
         self.is_training = False
         self._warned: set[str] = set()
         self.reset(jit_compile=None)
@@ -173,29 +171,22 @@ class MixinState:
 
     def warn_of_bypassed(self, caller: str, methods: list[str], has_mlflow: bool) -> None:
         """Warns once of each version of these methods that is not Keras's, and will not run."""
-        model, frames = self.model, [frame for frame, _ in traceback.walk_stack(None)]
-        owners = [
-            model,
-            *(cls for cls in type(model).__mro__ if cls is not pipeline_class(type(model))),
-        ]
-        for method, owner in itertools.product(methods, owners):
-            package, name = _package(vars(owner).get(method)), getattr(owner, "__name__", "model")
-            is_running = owner is not keras.Model and any(
-                one.f_code.co_name == method and one.f_locals.get("self") is model for one in frames
-            )
-            if not package or is_running or (package == "mlflow" and has_mlflow):
+        model, pipeline = self.model, pipeline_class(type(self.model))
+        frames = (one for one, _ in traceback.walk_stack(None) if one.f_code.co_name in methods)
+        running = {frame.f_code.co_name for frame in frames if frame.f_locals.get("self") is model}
+        for method, owner in itertools.product(methods, [model, *type(model).__mro__]):
+            if owner is pipeline or not (package := _package(vars(owner).get(method))):
+                continue
+            is_patch = owner is not model and issubclass(keras.Model, owner)
+            if (method in running and not is_patch) or (package == "mlflow" and has_mlflow):
                 continue
             cure = "Move that into the step or into a callback."
             if package == "mlflow":
                 cure = "For MLflow's autologging, pass `callbacks=[mlflow.keras.MlflowCallback()]`."
-            elif method == "fit" and owner is not keras.Model:
-                cure = (
-                    "To keep it, first call `kerasloop.replace_fit(model)`, and then `model.fit`."
-                )
-            message = (
-                f"`{caller}` does not run the `{name}.{method}` of `{package}`, so whatever that "
-                f"does is left out. {cure}"
-            )
+            elif method == "fit" and not is_patch:
+                cure = "To keep it, call `kerasloop.replace_fit(model)` first, then `model.fit`."
+            name = f"`{getattr(owner, '__name__', 'model')}.{method}`"
+            message = f"`{caller}` does not run {name}, from `{package}`. {cure}"
             if message not in self._warned:
                 self._warned.add(message)
                 warn(message)
@@ -216,8 +207,6 @@ def _package(function: Any) -> str | None:
         return None
     function = getattr(function, "func", function)  # Of a partial.
     is_plain = type(function) in (types.FunctionType, types.MethodType)
-    module = (
-        function.__globals__.get("__name__", "__main__") if is_plain else type(function).__module__
-    )
-    package = module.partition(".")[0]
+    module = function.__globals__.get("__name__") if is_plain else type(function).__module__
+    package = (module or "__main__").partition(".")[0]
     return None if package in ("keras", "kerasloop") else package

@@ -15,9 +15,9 @@ from kerasloop.arguments import Arguments, evaluation_sets
 from kerasloop.callbacks.wrappers import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.loop.evaluation import evaluate
-from kerasloop.loop.steps import open_call
+from kerasloop.loop.steps import Call
 from kerasloop.loop.trainer import Trainer
-from kerasloop.mixin_state import MixinState, state_of
+from kerasloop.mixin_state import state_of
 from kerasloop.runners import runner_class
 from kerasloop.updates.group import OptimizerGroup, has_group
 from kerasloop.updates.variables import (
@@ -146,9 +146,8 @@ class CustomFitModel:
             dict of logs for each epoch, and its `seconds` say where the time went.
         """
         given = {name: value for name, value in locals().items() if name != "self"}
-        arguments = Arguments(**given)
-        with open_call(self._compiled_state("fit_custom"), arguments) as call:
-            return Trainer(call).run()
+        with contextlib.ExitStack() as cleanup:
+            return Trainer(_open_call(self, "fit_custom", given, cleanup)).run()
 
     @filter_traceback
     def evaluate_custom(
@@ -180,10 +179,9 @@ class CustomFitModel:
             What `evaluate(return_dict=True)` does. For named sets the keys are `<name>_<metric>`.
         """
         options = {"verbose": verbose, "callbacks": callbacks, "engine": engine}
-        arguments = Arguments(**default_arguments() | options)
         sets = evaluation_sets((x, y, sample_weight), steps, batch_size)
-        with open_call(self._compiled_state("evaluate_custom"), arguments) as call:
-            return evaluate(call, sets)
+        with contextlib.ExitStack() as cleanup:
+            return evaluate(_open_call(self, "evaluate_custom", options, cleanup), sets)
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -342,11 +340,6 @@ class CustomFitModel:
             runner_class.build_before_fit(state_of(self), iterator)
         return builds
 
-    def _compiled_state(self: Any, caller: str) -> MixinState:
-        if not self.compiled:
-            raise ValueError(f"You must call `compile()` before `{caller}()`.")
-        return state_of(self)
-
     def _inherited(self) -> Any:
         return super()
 
@@ -367,6 +360,13 @@ class CustomFitModel:
             return method(*args, **kwargs)
 
 
+def _open_call(model: Any, name: str, given: dict[str, Any], cleanup: contextlib.ExitStack) -> Call:
+    if not model.compiled:
+        raise ValueError(f"You must call `compile()` before `{name}()`.")
+    return Call(state_of(model), Arguments(**default_arguments() | given), cleanup)
+
+
+@functools.cache
 def default_arguments() -> dict[str, Any]:
     """Returns those of `fit_custom`, by name."""
     _, *parameters = inspect.signature(CustomFitModel.fit_custom).parameters.values()

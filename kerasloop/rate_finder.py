@@ -16,7 +16,7 @@ from kerasloop.callbacks.manager import BatchHooks
 from kerasloop.checkpoint.parts import StepVariables
 from kerasloop.data.opening import open_source
 from kerasloop.diagnostics.rate_sweep import LEAST_STEPS, RateSweep
-from kerasloop.loop.steps import Steps, open_call
+from kerasloop.loop.steps import Call, Steps
 from kerasloop.mixin_state import MixinState, state_of
 from kerasloop.model import default_arguments
 from kerasloop.updates.group import OptimizerGroup, has_group
@@ -78,9 +78,10 @@ def find_learning_rate(
     rates, name = _rates(start, stop, steps), _swept_name(model, optimizer)
     given = {"x": x, "y": y, "batch_size": batch_size, "verbose": verbose, "max_block_steps": 1}
     mixin, losses = state_of(model), []
-    with mixin.trying(), open_call(mixin, Arguments(**default_arguments() | given)) as call:
+    with mixin.trying(), contextlib.ExitStack() as cleanup:
+        call = Call(mixin, Arguments(**default_arguments() | given), cleanup)
         reading = call.training_data()
-        training = Steps(call, reading, open_source(reading, (x, y, None)), watches_effects=True)
+        training = Steps(call, reading, open_source(reading, (x, y, None)), is_undone=True)
         with _sweeping(model, name) as rate, _undoing(mixin, training):
             call.display.begin("Sweeping", len(rates))
             for value, loss in zip(rates, _losses(mixin, name, rate, rates, training), strict=True):

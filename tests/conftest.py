@@ -8,6 +8,7 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool would ou
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For a mesh. Other tests use the first.
 
 import contextlib
+import signal
 import threading
 import time
 
@@ -16,6 +17,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+# A shell starts a background job with SIGINT ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("fit_cases")
 collect_ignore = [
     f"backend/{name}" for name in ("tensorflow", "jax", "torch") if name != keras.config.backend()

@@ -1,87 +1,94 @@
 """The rules of docs/architecture.md that a program can check."""
 
 import ast
+import graphlib
+import importlib
+import inspect
 import re
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import BACKEND, ROOT, run_python
 
 PACKAGE = ROOT / "kerasloop"
+PAGE = (ROOT / "docs/architecture.md").read_text()
 TREES = {
-    path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text())
+    path.relative_to(ROOT).with_suffix("").as_posix().removesuffix("/__init__"): ast.parse(
+        path.read_text()
+    )
     for path in PACKAGE.rglob("*.py")
 }
-# From the bottom. A module's layer is that of the longest prefix that it has.
-LAYERS = [
-    ["utils/private", "checkpoint/schema"],
-    ["_keras"],
-    ["utils"],
-    ["backend"],
-    ["data"],
-    ["updates"],
-    ["mixin_state"],
-    ["backend/shared"],
-    ["backend/tensorflow", "backend/jax", "backend/torch", "callbacks", "diagnostics"],
-    ["checkpoint"],
-    ["arguments"],
-    ["loop"],
-    ["model"],
-    ["mixing"],
-    ["replacing", "rate_finder"],
-    ["__init__"],
-]
+# From the bottom. Each is a folder or a module at the top.
+LAYERS = ["utils", "_keras", "_tf", "backend", "data", "updates", "mixin_state", "runners"]
+LAYERS += ["diagnostics", "callbacks", "checkpoint", "arguments", "loop", "model", "mixing"]
+LAYERS += ["replacing", "rate_finder", "kerasloop"]
+LIBRARY_USERS = {
+    "tensorflow": r"_tf|.*/(tensorflow|tf_\w+)|data/tfdata|callbacks/tools",
+    "jax": r"(backend|runners)/jax(_step)?",
+    "torch": r"(backend|runners)/torch",
+}
 
 
-def layer(module):
-    ranks = {prefix: rank for rank, prefixes in enumerate(LAYERS) for prefix in prefixes}
-    return ranks[max(filter(module.startswith, ranks), key=len)]
-
-
-def imported(nodes):
-    """Yields each imported name as a path."""
-    for node in nodes:
+def imported(tree):
+    """Yields each imported name as a path, also from inside functions and type checks."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            parent = getattr(node, "module", None)
+            assert not getattr(node, "level", 0)
             for alias in node.names:
-                yield "/".join(filter(None, [parent, alias.name])).replace(".", "/")
+                parts = filter(None, [getattr(node, "module", None), alias.name])
+                yield "/".join(parts).replace(".", "/")
+
+
+def own_imports(tree):
+    names = (name for name in imported(tree) if name.startswith("kerasloop/"))
+    return {name if name in TREES else name.rpartition("/")[0] for name in names}
+
+
+def test_no_import_cycle_is_left_even_through_functions():
+    graph = {module: own_imports(tree) for module, tree in TREES.items()}
+    assert "kerasloop/data/tfdata" in graph["kerasloop/data/opening"]  # Inside a function.
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(TREES)
 
 
 def test_imports_point_down():
-    upward = [
-        (module, name)
+    def layer(module):
+        return LAYERS.index(module.removeprefix("kerasloop/").partition("/")[0])
+
+    pairs = ((module, other) for module, tree in TREES.items() for other in own_imports(tree))
+    assert [(module, other) for module, other in pairs if layer(other) > layer(module)] == []
+
+
+@pytest.mark.parametrize("library", LIBRARY_USERS)
+def test_only_its_own_modules_import_a_backends_library(library):
+    users = [
+        module.removeprefix("kerasloop/")
         for module, tree in TREES.items()
-        for name in imported(tree.body)
-        if name.startswith("kerasloop/") and layer(name.partition("/")[2]) > layer(module)
+        if any(name.partition("/")[0] == library for name in imported(tree))
     ]
-    assert upward == []
-
-
-def modules_importing(package):
-    return {
-        module
-        for module, tree in TREES.items()
-        if any(f"{name}/".startswith(f"{package}/") for name in imported(ast.walk(tree)))
-    }
-
-
-@pytest.mark.parametrize("name", ["tensorflow", "jax", "torch"])
-def test_only_its_backend_and_its_source_import_a_library(name):
-    def outside(modules):
-        return {module for module in modules if not module.startswith(f"backend/{name}/")}
-
-    assert outside(modules_importing(name)) == (
-        {"data/tfdata.py", "data/tfdistributed.py", "callbacks/adapters/summaries.py"}
-        if name == "tensorflow"
-        else set()
-    )
-    assert outside(modules_importing(f"kerasloop/backend/{name}")) == {"backend/__init__.py"}
+    assert users
+    assert [module for module in users if not re.fullmatch(LIBRARY_USERS[library], module)] == []
 
 
 def test_only_the_top_asks_a_model_for_its_state_or_its_private_members():
-    top = {"model.py", "mixing.py", "replacing.py", "rate_finder.py"}
-    assert modules_importing("kerasloop/mixin_state/state_of") == top
-    private = re.compile(r"model\._[a-z]")
-    assert {m for m, tree in TREES.items() if private.search(ast.unparse(tree))} == {"_keras.py"}
+    def modules_with(pattern):
+        found = (m for m, tree in TREES.items() if re.search(pattern, ast.unparse(tree)))
+        return {module.removeprefix("kerasloop/") for module in found}
+
+    top = {"model", "mixing", "replacing", "rate_finder", "mixin_state"}
+    assert (modules_with(r"\bstate_of\("), modules_with(r"model\._[a-z]")) == (top, {"_keras"})
+
+
+def test_no_constructor_takes_more_than_five_positional_arguments():
+    """`Update` is public, and programs may pass its seven so."""
+    others = [pattern for name, pattern in LIBRARY_USERS.items() if name != BACKEND]
+    counts = {}
+    for path in TREES:
+        if not any(re.fullmatch(one, path.removeprefix("kerasloop/")) for one in others):
+            module = importlib.import_module(path.replace("/", "."))
+            for name, cls in inspect.getmembers(module, inspect.isclass):
+                if cls.__module__ == module.__name__ and not issubclass(cls, BaseException):
+                    kinds = [one.kind for one in inspect.signature(cls).parameters.values()]
+                    counts[name] = kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    assert {name: count for name, count in counts.items() if count > 5} == {"Update": 7}
 
 
 def test_every_module_and_class_has_a_docstring():
@@ -94,17 +101,15 @@ def test_every_module_and_class_has_a_docstring():
     assert bare == []
 
 
-def test_the_files_and_names_on_the_page_exist():
-    page = (ROOT / "docs/architecture.md").read_text().partition("## Checks")[0]
+def test_the_page_is_short_and_its_files_and_names_exist():
+    glossary = PAGE.partition("## Glossary")[2].partition("\n## ")[0]
+    assert len(PAGE.split()) < 1500
+    assert 0 < glossary.count("\n| ") - 2 <= 12
     source = "\n".join(map(ast.unparse, TREES.values()))
-    quoted = re.findall(r"`([\w./]+)`", page)
+    quoted = re.findall(r"`([\w./]+)`", PAGE)
     paths = [text for text in quoted if text.endswith((".py", "/"))]
     assert len(paths) > 20
-    assert [
-        path
-        for path in paths
-        if not any(ROOT.glob(f"[kt]*/**/{path}")) and not (ROOT / path).exists()
-    ] == []
+    assert [p for p in paths if not ((PACKAGE / p).exists() or (ROOT / p).exists())] == []
     words = {word for text in quoted if text not in paths for word in text.split(".")}
     assert words - set(re.findall(r"\w+", source)) - {""} == set()
 

@@ -159,7 +159,7 @@ def test_a_fit_that_is_set_on_the_model_is_warned_of_and_the_cure_works():
     with user_warnings() as warned:
         model.fit(X, Y, **EAGER)
     assert (warned, calls) == ([], [1])
-    with pytest.warns(UserWarning, match="set on this model"):
+    with pytest.warns(UserWarning, match="does not run `model.fit`"):
         model.fit_custom(X, Y, **EAGER)
 
 
@@ -167,7 +167,7 @@ def test_a_fit_that_is_set_on_the_model_is_warned_of_and_the_cure_works():
 @pytest.mark.parametrize("method", ["fit", "fit_custom"])
 def test_a_patch_on_keras_is_warned_of_by_its_package(monkeypatch, owner, method):
     monkeypatch.setattr(owner, "fit", wrapped(owner.fit, []))
-    with pytest.warns(UserWarning, match=f"`{__name__}` has patched"):
+    with pytest.warns(UserWarning, match=f"fit`, from `{__name__}`"):
         getattr(kerasloop.replace_fit(two_layers()), method)(X, Y, **EAGER)
 
 

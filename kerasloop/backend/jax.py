@@ -71,11 +71,7 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     return lambda: assign(variables, copied(values))
 
 
-def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> Any:
-    return _call_step(model, step, *args, **kwargs)
-
-
-def _call_step(model: keras.Model, step: Callable, state: Any, data: Any) -> tuple[Any, Any]:
+def call_step(model: keras.Model, step: Callable, state: Any, data: Any) -> Any:
     """A step that makes variables returns longer lists than it took."""
     is_training = len(state) == 4
     mapping = zip(flat(state_variables(model, is_training)), flat(state), strict=True)
@@ -196,10 +192,6 @@ def current_trace() -> Any:
 
 def is_tracing() -> bool:
     return isinstance(jnp.zeros(()), jax.core.Tracer)
-
-
-def is_eager(model: keras.Model) -> bool:
-    return False  # Even without a trace, nothing moves until the whole step has run.
 
 
 def when(condition: Any, action: Callable[[], Scalars], otherwise: Scalars) -> Scalars:

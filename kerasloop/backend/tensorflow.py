@@ -76,10 +76,6 @@ def is_tracing() -> bool:
     return not tf.executing_eagerly()
 
 
-def is_eager(model: keras.Model) -> bool:
-    return tf.executing_eagerly() and _tf.strategy_of(model) is None
-
-
 def probing() -> Context:
     return tf.name_scope(_PROBE)
 

@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import keras
@@ -21,7 +22,7 @@ import numpy as np
 
 from kerasloop import _keras, backend
 from kerasloop.callbacks.wrappers import Forwarder, each_optimizer, innermost
-from kerasloop.diagnostics.monitor import CALLBACKS, Columns, Stopwatch
+from kerasloop.diagnostics.monitor import Columns, Stopwatch
 from kerasloop.utils import codec
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.introspection import Values, is_overridden, plain_data
@@ -71,9 +72,7 @@ class CallbackAdapter(Forwarder):
     Each subclass knows what one `builtin` class does, so that its idle hooks cut no block.
     """
 
-    def __init__(
-        self, callback: keras.callbacks.Callback, builtin: type, stopwatch: Stopwatch
-    ) -> None:
+    def __init__(self, callback: Any, builtin: type, stopwatch: Stopwatch) -> None:
         super().__init__(callback)
         self.builtin = builtin
         self.inner = innermost(callback)
@@ -85,11 +84,9 @@ class CallbackAdapter(Forwarder):
     def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
         started = time.monotonic()
         super().forward(hook, *args, **kwargs)
-        self._stopwatch.charge(CALLBACKS, time.monotonic() - started)
+        self._stopwatch.charge("callbacks", time.monotonic() - started)
 
-    def prepare(
-        self, sets: list[str | None], journal: Journal | None, cleanup: contextlib.ExitStack
-    ) -> None:
+    def prepare(self, sets: list[Any], journal: Journal | None, cleanup: ExitStack) -> None:
         self.set_names, self.journal = sets, journal
         self.attach(cleanup)
 
@@ -115,7 +112,7 @@ class CallbackAdapter(Forwarder):
         """Returns after how many calls, each of `stride` steps, its training hooks next act."""
         return math.inf
 
-    def attach(self, cleanup: contextlib.ExitStack) -> None:
+    def attach(self, cleanup: ExitStack) -> None:
         """Prepares the callback, and puts on `cleanup` whatever undoes that."""
 
     def write_steps(self, first: int, columns: Columns) -> None:
@@ -185,7 +182,7 @@ class LastStepAdapter(CallbackAdapter):
 class SwapEMAAdapter(CallbackAdapter):
     """The adapter for `SwapEMAWeights`. It swaps by copying, where Keras rounds the weights."""
 
-    def attach(self, cleanup: contextlib.ExitStack) -> None:
+    def attach(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(patched(self.inner, **_keras.exact_ema_swap(self.inner)))
 
     def before_closing(self) -> None:
@@ -288,7 +285,7 @@ class EarlyStoppingAdapter(MonitorAdapter):
 class ModelCheckpointAdapter(MonitorAdapter, SaveFreqAdapter):
     """The adapter for `ModelCheckpoint`, which watches its monitor only with `save_best_only`."""
 
-    def attach(self, cleanup: contextlib.ExitStack) -> None:
+    def attach(self, cleanup: ExitStack) -> None:
         """Keras writes over the earlier file, which a kill or a full disk would then destroy."""
         method = "save_weights" if self.inner.save_weights_only else "save"
 
@@ -326,7 +323,7 @@ class OrbaxAdapter(ModelCheckpointAdapter):
     Orbax refuses a step that it has, and skips one before its latest. A resume meets both.
     """
 
-    def attach(self, cleanup: contextlib.ExitStack) -> None:
+    def attach(self, cleanup: ExitStack) -> None:
         if not (journal := self.journal):
             return
         builtin_save, orbax = attribute(self.inner, _keras.ORBAX_SAVE), self.inner.checkpointer

@@ -75,15 +75,12 @@ class CallbackManager:
         self.hooks.set_model(model)
         self.hooks.set_params(params)
 
-    def attach(
-        self, sets: list[str | None], journal: Callable[[str], Any], cleanup: contextlib.ExitStack
-    ) -> None:
+    def attach(self, sets: list[Any], journal: Callable, cleanup: contextlib.ExitStack) -> None:
         """Prepares the callbacks and the history for training. `journal` makes one by its label."""
         model, history = self._model, self.history
         reached = [unwrapped(model.optimizer), *getattr(model.optimizer, "optimizers", [])]
-        if self.has(_RATE_SETTERS) and any(
-            unwrapped(one) not in reached for one in attribute_optimizers(model)
-        ):
+        held = attribute_optimizers(model) if self.has(_RATE_SETTERS) else []
+        if any(unwrapped(one) not in reached for one in held):
             warn(
                 "A learning-rate callback cannot reach the optimizers that the model keeps as "
                 "plain attributes. Pass them as `compile(optimizer={name: optimizer})`, and use "
@@ -160,9 +157,8 @@ class CallbackManager:
     def load_history(self, state: State) -> None:
         history, logged = self.history, collections.defaultdict[int, State](dict)
         history.epoch, history.history = state["epochs"], state["logs"]
-        history._epochs_of = {key: list(history.epoch) for key in state["logs"]} | state[
-            "epochs_of"
-        ]
+        every_epoch = {key: list(history.epoch) for key in state["logs"]}
+        history._epochs_of = every_epoch | state["epochs_of"]
         for key, values in state["logs"].items():
             for epoch, value in zip(history._epochs_of[key], values, strict=False):
                 logged[epoch][key] = value

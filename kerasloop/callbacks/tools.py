@@ -14,7 +14,7 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.callbacks.adapters import BatchHookMode, CallbackAdapter, batch_hooks
 from kerasloop.callbacks.wrappers import ModelView
-from kerasloop.diagnostics.monitor import CALLBACKS, Columns
+from kerasloop.diagnostics.monitor import Columns
 from kerasloop.updates.variables import has_members, learning_rates, members, unwrapped
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import patched
@@ -68,7 +68,7 @@ class TensorBoardAdapter(CallbackAdapter):
             self._summaries = _StepSummaries(writer)
         every = 1 if self.inner.update_freq == "epoch" else self.inner.update_freq
         self._summaries.write(first, every, columns)
-        self._stopwatch.charge(CALLBACKS, time.monotonic() - started)
+        self._stopwatch.charge("callbacks", time.monotonic() - started)
 
     def attach(self, cleanup: contextlib.ExitStack) -> None:
         is_other = self.inner.update_freq == "epoch" or self._overrides(["on_train_batch_end"])
@@ -76,7 +76,7 @@ class TensorBoardAdapter(CallbackAdapter):
 
 
 class _StepSummaries:
-    """The writer of the scalars `step_<key>`. `tf.summary.scalar` takes longer than a small step."""
+    """The writer of the scalars `step_<key>`. `tf.summary.scalar` is slower than a small step."""
 
     def __init__(self, writer: Any) -> None:
         import tensorflow as tf
@@ -87,9 +87,7 @@ class _StepSummaries:
                 return [index + 1]
 
             with writer.as_default(), tf.summary.record_if(True):
-                tf.while_loop(
-                    lambda index: index < tf.size(steps), write, [0], parallel_iterations=1
-                )
+                tf.while_loop(lambda i: i < tf.size(steps), write, [0], parallel_iterations=1)
 
         specs = [tf.TensorSpec([None], tf.string), tf.TensorSpec([None], tf.int64)]
         self.writer = writer

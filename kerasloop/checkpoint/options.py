@@ -13,7 +13,7 @@ import keras
 from kerasloop.backend.base import Context
 from kerasloop.checkpoint.parts import Stateful, Weights, refuse_other_run
 from kerasloop.checkpoint.store import Saved, Store
-from kerasloop.data.cluster import Cluster
+from kerasloop.data.feed import Cluster
 from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, warn
 from kerasloop.utils.codec import State
@@ -114,10 +114,8 @@ class Checkpointer:
                 "They must all see the same folder."
             )
         if saved := found[0]:
-            workers, now = (
-                saved.state["workers"],
-                {"backend": keras.config.backend(), "workers": cluster.size},
-            )
+            workers = saved.state["workers"]
+            now = {"backend": keras.config.backend(), "workers": cluster.size}
             refuse_other_run(now, saved.state | {"workers": len(workers)}, store.directory)
             self.saved, self._file = saved.state | workers[cluster.rank], saved.weights
 
@@ -177,8 +175,8 @@ class Checkpointer:
             self._store.write(state, self._weights.file())
         elif not self._has_refused:
             self._has_refused = True
-            reason = "loss is" if are_finite else "trainable weights are"
+            reason = "its loss is" if are_finite else "its trainable weights are"
             warn(
-                f"The run has diverged, and is not saved at step {step}: its {reason} not finite. The "
+                f"The run has diverged, and is not saved at step {step}: {reason} not finite. The "
                 f"next call goes on from the last good save in '{self._store.directory}', if any."
             )

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import io
 import pathlib
 import pickle
@@ -72,6 +73,11 @@ class Part:
     def __init__(self, read: Callable[[], Any], load: Callable[[Any], Any]) -> None:
         self.state_dict = read
         self.load_state_dict = load
+
+
+def backend_state(model: keras.Model) -> Part:
+    load = functools.partial(backend.restore_extra_state, model)
+    return Part(functools.partial(backend.extra_state, model), load)
 
 
 class _InMemory(io.BytesIO):
@@ -152,7 +158,7 @@ def _written(owner: Any) -> dict[str, Any]:
 
 
 class StepVariables:
-    """The variables that a step uses beside the weights: metrics, seeds, and any outside the model."""
+    """The variables that a step uses beside the weights: metrics, seeds, and outside ones."""
 
     def __init__(self, mixin: MixinState, runner: Runner) -> None:
         self._mixin = mixin
@@ -218,9 +224,8 @@ class StepVariables:
         return self._mixin.step_variables() | {f"optimizer/{i}": v for i, v in enumerate(untracked)}
 
     def _effects(self, held: dict[str, Any]) -> Effects:
-        return self._runner.effects(
-            [*weights_and_optimizer_state(self._mixin.model), *held.values()]
-        )
+        weights = weights_and_optimizer_state(self._mixin.model)
+        return self._runner.effects([*weights, *held.values()])
 
     def _targets(self) -> dict[str, Any]:
         return self.by_key() | variables_of_version_1(self._mixin.metrics())
@@ -236,9 +241,7 @@ class Attributes:
         self._folder = folder
         self._holders: dict[Any, tuple[Any, Callable[[Any], Values]]] = {}
         self._first: dict[Any, Values] = {}
-        self._checksums: dict[
-            Any, Values
-        ] = {}  # Of the attributes that are not known to have changed.
+        self._checksums: dict[Any, Values] = {}  # Of those that are not known to have changed.
 
     def watch(self, holders: dict[Any, Any], cleanup: contextlib.ExitStack) -> None:
         """Takes each object by its key, with the function that reads its attributes."""
@@ -253,9 +256,7 @@ class Attributes:
         state: dict[Any, Any] = {key: {} for key in self._holders}
         for key in self._holders:
             for place, value in self._changed(key).items():
-                with contextlib.suppress(
-                    TypeError, RuntimeError
-                ):  # A tensor that NumPy cannot hold.
+                with contextlib.suppress(TypeError, RuntimeError):  # NumPy cannot hold it.
                     codec.check_types(place, "place")
                     state[key][place] = codec.to_bytes(value)
         return state
@@ -302,12 +303,8 @@ class RecordFiles:
             start = len(self._checksums) * CHUNK_STEPS
             table = np.array([one[start : start + CHUNK_STEPS] for one in columns.values()], _DTYPE)
             if table.shape[1] < CHUNK_STEPS:
-                return {
-                    "keys": [*columns],
-                    "names": self._names(),
-                    "chunks": [*self._checksums],
-                    "rest": table,
-                }
+                chunks = list(self._checksums)
+                return {"keys": [*columns], "names": self._names(), "chunks": chunks, "rest": table}
             path = self._path(len(self._checksums))
             path.unlink(missing_ok=True)  # Of a save that was cut short, or damaged.
             write_through(path, table.tobytes())

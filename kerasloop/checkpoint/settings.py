@@ -44,17 +44,13 @@ _INCIDENTAL |= {"build_config", "compile_config", "input_layers", "output_layers
 _OF_TRAINING = re.compile(r"initializer|regularizer|constraint|seed|dtype|trainable| code$")
 # A model, layer or optimizer as its last call found it and left it, with that call's folder. What
 # a callback left behind in this process is no edit of the script.
-_last_calls: dict[Describe, Notes[tuple[pathlib.Path, State, State]]] = collections.defaultdict(
-    Notes
-)
+_last_calls: dict[Describe, Notes[Any]] = collections.defaultdict(Notes)
 
 
 class ScriptSettings:
     """The settings of one call, as they are before any callback has run."""
 
-    def __init__(
-        self, reading: Reading, x: Source, sets: Mapping[Any, Source], callbacks: list[Any]
-    ) -> None:
+    def __init__(self, reading: Reading, x: Source, sets: dict, callbacks: list[Any]) -> None:
         self._model, self._folder = reading.model, pathlib.Path(reading.folder or "")
         self._seen: dict[tuple[int, Describe], tuple[Any, State]] = {}
         options = {"`steps_per_epoch`": reading.steps, "`class_weight`": reading.class_weight}
@@ -71,9 +67,8 @@ class ScriptSettings:
 
     def state_dict(self) -> State:
         """Adds the layers and the optimizers that have come to light, as by a build."""
-        self._settings["rates"] = [
-            self._asked(one, _rate)["rate"] for one in _with_rates(self._model)
-        ]
+        optimizers = _with_rates(self._model)
+        self._settings["rates"] = [self._asked(one, _rate)["rate"] for one in optimizers]
         self._settings["layers"] = [
             self._asked(layer, _layer_config) if layer.built else _layer_config(layer)
             for layer in self._layers()
@@ -82,11 +77,12 @@ class ScriptSettings:
 
     def load_state_dict(self, state: State | None) -> None:
         """Puts the rates that were edited over the saved ones."""
-        for optimizer, _, rate in self.edited_rates(state) if state else ():
+        for optimizer, _, rate in self.edited_rates(state):
             optimizer.learning_rate = rate
 
-    def edited_rates(self, saved: State) -> list[tuple[keras.Optimizer, float, float]]:
-        rates = zip(_with_rates(self._model), saved["rates"], self._settings["rates"], strict=False)
+    def edited_rates(self, saved: State | None) -> list[tuple[keras.Optimizer, float, float]]:
+        before = saved["rates"] if saved else []
+        rates = zip(_with_rates(self._model), before, self._settings["rates"], strict=False)
         return [(one, old, new) for one, old, new in rates if old != new and None not in (old, new)]
 
     def warn_of_edits(self, saved: State) -> None:
@@ -128,7 +124,7 @@ class ScriptSettings:
         """Returns the first description in this call, without what an earlier one left behind."""
         if (id(subject), describe) not in self._seen:
             now = describe(subject)
-            folder, asked, left = _last_calls[describe].get(subject) or (None, {}, {})
+            folder, asked, left = _last_calls[describe].get(subject) or (None, now, now)
             if folder == self._folder:
                 now = asked | {k: v for k, v in now.items() if k not in left or left[k] != v}
             self._seen[id(subject), describe] = subject, now

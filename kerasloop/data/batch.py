@@ -47,9 +47,8 @@ class BatchSpec:
     def of(cls, structure: Structure, leaves: list[Any]) -> "BatchSpec":
         dtypes = tuple(map(_dtype, leaves))
         pairs = zip(leaves, dtypes, strict=True)
-        return cls(
-            structure, tuple(() if d is OPAQUE else tuple(x.shape) for x, d in pairs), dtypes
-        )
+        shapes = (() if dtype is OPAQUE else tuple(leaf.shape) for leaf, dtype in pairs)
+        return cls(structure, tuple(shapes), dtypes)
 
     @property
     def rows(self) -> int | None:
@@ -216,9 +215,8 @@ def split_parts(block: Block) -> list[Block]:
 def joined_parts(parts: Sequence[Block], total_rows: int = 0) -> Block:
     """Returns a block of `Parts`. Only the feed knows their total, just before a step."""
     totals = np.full(parts[0].size, total_rows, np.int64)
-    return joined(
-        Parts, None, [Block(BatchSpec(LEAF, ((),), (totals.dtype,)), [totals], len(totals)), *parts]
-    )
+    first = Block(BatchSpec(LEAF, ((),), (totals.dtype,)), [totals], len(totals))
+    return joined(Parts, None, [first, *parts])
 
 
 # Transforms

@@ -138,9 +138,8 @@ def _side_by_side(columns: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
 def flat_if_series(value: Any) -> Any:
     """Returns a series as an array of one axis, as a KerasHub task reads it."""
     is_series = hasattr(value, "iloc") and value.ndim == 1
-    return (
-        FrameRows(value)[:][:, 0] if is_series and not _holds_vectors(value.to_numpy()) else value
-    )
+    is_flat = is_series and not _holds_vectors(value.to_numpy())
+    return FrameRows(value)[:][:, 0] if is_flat else value
 
 
 class FrameRows:
@@ -257,9 +256,8 @@ class CompositeRows:
             numbers = keras.ops.arange(len(array), dtype="int64").to(array.device)
             self._take = lambda rows: array.index_select(0, numbers[rows])
         else:
-            self._take = (
-                array.tocsr() if _is_scipy(array) else _keras.sliceable(array)
-            ).__getitem__
+            sliceable = array.tocsr() if _is_scipy(array) else _keras.sliceable(array)
+            self._take = sliceable.__getitem__
 
     def __getitem__(self, rows: slice | np.ndarray) -> Any:
         leaf = as_leaf(self._take(rows))

@@ -1,9 +1,9 @@
-"""The feed, which cuts a source's batches into epochs, and its forms for several workers."""
+"""The feed, which cuts a source's batches into epochs, and how several workers share one."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from kerasloop.data.batch import (
     joined_parts,
     split_parts,
 )
-from kerasloop.data.cluster import Cluster
 from kerasloop.data.convert import as_leaf
 from kerasloop.data.source import ArraySource, Replay, Source
 from kerasloop.utils.checks import warn
@@ -26,6 +25,73 @@ from kerasloop.utils.codec import State
 from kerasloop.utils.nest import flatten, unflatten
 
 Transform = Callable[[Block], Block]
+
+
+class Cluster:
+    """The processes that train one model. This base class is a single one.
+
+    All workers must make the same calls, in the same order. What they send is plain data, as in a
+    checkpoint.
+    """
+
+    size = 1
+    rank = 0
+
+    def __init__(self, replicas: int) -> None:
+        self.replicas = replicas  # On all workers.
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def local_replicas(self) -> range:
+        count = self.replicas // self.size
+        return range(self.rank * count, (self.rank + 1) * count)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns every worker's value, the chief's first."""
+        return self._exchange(self._encoded(value))
+
+    def all_max(self, *values: Any) -> list[Any]:
+        """Returns the greatest that any worker has of each value. None counts as 0."""
+        votes = self.all_gather([int(value or 0) for value in values])
+        return list(map(max, zip(*votes, strict=True)))
+
+    def barrier(self) -> None:
+        """Waits until all workers have every message so far. After that, any may exit."""
+
+    def explain(self, error: BaseException | None) -> None:
+        """Raises a clearer error if `error` means that another worker is gone."""
+
+    def gather_results(self, action: Callable[[], Any]) -> list[Any]:
+        """Returns every worker's result of `action`, or raises on all if it fails on one."""
+        try:
+            encoded = self._encoded((action(), None))
+        except Exception as error:
+            self.all_gather((None, f"{type(error).__name__}: {error}"))
+            self.barrier()
+            raise
+        results, errors = zip(*self._exchange(encoded), strict=True)
+        for rank, message in enumerate(errors):
+            if message is not None:
+                self.barrier()
+                raise RuntimeError(f"Worker {rank} failed with {message}")
+        return list(results)
+
+    def broadcast(self, action: Callable[[], Any]) -> Any:
+        """Gives all workers the result of what only the chief does."""
+        return self.gather_results(action if self.is_chief else lambda: None)[0]
+
+    def broadcast_block(self, read: Callable[[], Block | None]) -> Block | None:
+        """Gives all workers the batches that only the chief reads."""
+        return read()
+
+    def _encoded(self, value: Any) -> Any:
+        return value
+
+    def _exchange(self, encoded: Any) -> list[Any]:
+        return [encoded]
 
 
 class Feed:
@@ -36,15 +102,11 @@ class Feed:
     """
 
     def __init__(
-        self,
-        source: Source,
-        cluster: Cluster,
-        transforms: Sequence[Transform],
-        preprocess: Callable[[Any], Any] | None,
+        self, source: Source, cluster: Cluster, transforms: list[Transform], preprocess: Any
     ) -> None:
         self.source = source
         self.steps_left: float = 0  # In this epoch, at most.
-        # That may move seeds, so it is done for one batch at a time, just before its step.
+        # A KerasHub task's `preprocess` may move seeds, so it runs just before each step.
         self.preprocesses = preprocess is not None
         self._cluster = cluster
         self._transforms = transforms
@@ -98,10 +160,10 @@ class Feed:
         self._clear()
         self.source.end_epoch(ends_pass)
 
-    def sample(self, may_be_zeros: bool) -> Block | None:
+    def sample(self, zeros: int | None) -> Block | None:
         """Returns a batch in the form that the step takes, if that takes no reading."""
         is_plain = not (self.preprocesses or self.source.is_distributed)
-        block = self.source.sample(may_be_zeros) if is_plain else None
+        block = self.source.sample(zeros) if is_plain else None
         return block and self._prepared(block)
 
     def hooks_go_first(self, in_lockstep: bool) -> bool:
@@ -262,13 +324,15 @@ class ShardedFeed(Feed):
         return Batches(joined_parts(split_parts(block.view(start, steps)), total), 0, steps)
 
     def _without_rows(self, steps: int) -> Batches:
-        empty: Any = self.source.sample(may_be_zeros=True)
+        empty: Any = self.source.sample(zeros=1)
         one = self._prepared(empty)
         columns = [c[:1].repeat(steps, 0) if isinstance(c, np.ndarray) else c for c in one.columns]
         return Batches(Block(one.spec, columns, steps), 0, steps)
 
     def _end_pass(self) -> None:
         """A share may be empty, as long as not all are."""
+        if not self._first_total:
+            raise ValueError(f"Cannot use {self.source.name}: it is empty, and gave no batch.")
         (had_batches,) = self._cluster.all_max(self.source.index)
         self._cluster.gather_results(lambda: self.source.end_pass(bool(had_batches)))
 

@@ -2,26 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
 from kerasloop import _keras
-from kerasloop.data.batch import Block, ClassWeights, Narrowing, dense_targets
+from kerasloop.data import loaders
+from kerasloop.data.batch import ClassWeights, Narrowing, dense_targets
 from kerasloop.data.convert import floatx
+from kerasloop.data.feed import Transform
 from kerasloop.data.resumable import StreamSource
 from kerasloop.data.source import LIST_OF_BATCHES, ArraySource, Reading, Source, Table
-from kerasloop.data.streams import (
-    CachedStream,
-    GrainStream,
-    HuggingFaceStream,
-    PyDatasetStream,
-    StatefulLoaderStream,
-    Stream,
-    is_hugging_face_stream,
-)
+from kerasloop.data.streams import CachedStream, Stream
 from kerasloop.data.zip import Zip, ZipSource, is_source
 from kerasloop.utils.checks import error_message
 
@@ -56,14 +49,12 @@ def open_split(reading: Reading, held: Reading, parts: _Parts, fraction: float) 
     if row in (0, len(table.rows)):
         expected = f"a fraction that leaves some of the {len(table.rows)} rows on each side"
         raise ValueError(error_message("validation_split", expected, fraction))
-    return [
-        ArraySource(reading, table, table.rows[:row]),
-        ArraySource(held, table, table.rows[row:]),
-    ]
+    training = ArraySource(reading, table, table.rows[:row])
+    return [training, ArraySource(held, table, table.rows[row:])]
 
 
-def transforms_for(reading: Reading) -> list[Callable[[Block], Block]]:
-    model, transforms = reading.model, list[Callable[[Block], Block]]()
+def transforms_for(reading: Reading) -> list[Transform]:
+    model, transforms = reading.model, list[Transform]()
     # A loss of the user's may take sparse targets.
     losses = keras.tree.flatten(_keras.loss_as_given(model)[0])
     is_builtin = all(getattr(loss, "__module__", "keras.").startswith("keras.") for loss in losses)
@@ -73,11 +64,8 @@ def transforms_for(reading: Reading) -> list[Callable[[Block], Block]]:
         transforms.append(ClassWeights(reading.class_weight))
     # Only on TensorFlow does `fit` pass on float64. An update's loss gets the same on all backends.
     narrows = keras.config.backend() != "tensorflow" or any(reading.update_losses)
-    if (
-        narrows
-        and floatx() != "float64"
-        and all(x.dtype != "float64" for x in _keras.all_layers(model))
-    ):
+    dtypes = {floatx().name, *(layer.dtype for layer in _keras.all_layers(model))}
+    if narrows and "float64" not in dtypes:
         transforms.append(Narrowing(reading.name))
     return transforms
 
@@ -157,10 +145,10 @@ def _stream_class(data: Any) -> type[Stream]:
 
         return tfdata.DatasetStream if hasattr(data, "batch") else tfdata.DistributedStream
     if isinstance(data, keras.utils.PyDataset):
-        return PyDatasetStream
+        return loaders.PyDatasetStream
     if "grain" in packages:
-        return GrainStream
-    if is_hugging_face_stream(data):
-        return HuggingFaceStream
+        return loaders.GrainStream
+    if loaders.is_hugging_face_stream(data):
+        return loaders.HuggingFaceStream
     is_stateful = "torchdata" in packages and hasattr(data, "next_iter_state")
-    return StatefulLoaderStream if is_stateful else Stream
+    return loaders.StatefulLoaderStream if is_stateful else Stream

@@ -56,7 +56,7 @@ class StreamSource(Source):
         self._offset = 0  # Batches used of the first of those.
         self._error: BaseException | None = None  # Raised once they are used up.
         self._failure: BaseException | None = None  # The last that the stream raised.
-        self._passes_with_batches: set[int] = set()
+        self._had_batches = self._pass_had_batches = False
         self._has_leftover = True  # Until it is taken, or known not to exist.
         self._skipped_replay = 0
         self._goes_on = False  # With the iterator of an earlier call, from wherever that is.
@@ -110,14 +110,12 @@ class StreamSource(Source):
 
     def end_pass(self, had_batches: bool = False) -> None:
         stream = self._stream
-        if had_batches:
-            self._passes_with_batches.add(self.passes)
-        if not self._passes_with_batches:
+        if not (had_batches or self._had_batches):
             raise ValueError(f"Cannot use {self.name}: it is empty, and gave no batch.")
-        self.exhausted = not (self.restarts and self.passes in self._passes_with_batches)
+        self.exhausted = not (self.restarts and (had_batches or self._pass_had_batches))
         self._warn_if_state_sticks()
         self._forget_drawn()
-        self._is_last_odd, self._passes_with_batches = False, {self.passes}
+        self._had_batches, self._pass_had_batches, self._is_last_odd = True, False, False
         with self._in_stream():
             if self._folder and stream.replays:
                 if stream.index and not stream.drained:
@@ -130,8 +128,8 @@ class StreamSource(Source):
     def uses_model(self) -> bool:
         return self._stream.uses_model
 
-    def sample(self, may_be_zeros: bool) -> Block | None:
-        return self._stream.sample() if may_be_zeros else None
+    def sample(self, zeros: int | None) -> Block | None:
+        return self._stream.sample(zeros) if zeros else None
 
     def signature(self) -> State:
         """Gives no batch size if the first batch may not stand for the others."""
@@ -169,9 +167,7 @@ class StreamSource(Source):
                 mark = stream.mark()
         self._check_state(mark and mark["state"])
         # A batch that was read ahead can show whether the stream's own state is enough.
-        following = (
-            _fingerprints(self._drawn[0].block, self._offset)[0] if mark and self._drawn else None
-        )
+        ahead = _fingerprints(self._drawn[0].block, self._offset) if mark and self._drawn else None
         return self._noted | {
             "passes": self.passes,
             "index": self.index,
@@ -179,7 +175,7 @@ class StreamSource(Source):
             "exhausted": self.exhausted,
             "mark": mark,
             "fingerprint": self._fingerprint(),
-            "next_fingerprint": following,
+            "next_fingerprint": ahead and ahead[0],
             "first_fingerprints": self._first_fingerprints or self._noted["first_fingerprints"],
             "uses_model": stream.uses_model,
             "rows_vary": self._noted["rows_vary"] or self._is_last_odd,
@@ -229,7 +225,8 @@ class StreamSource(Source):
         super().restore(state, replay)
         self._noted, self._pass_start = dict(state), state["last_pass"]["start"]
         self._is_last_odd, self._expected = False, state["next_fingerprint"]
-        self._passes_with_batches = {self.passes if self._stream.index else -1}
+        self._had_batches, self._pass_had_batches = True, self._stream.index > 0
+        self.generators_ahead = state["drawn_from"]
         saved, used = state["fingerprint"], self._stream.replays and self._last_used
         if self._goes_on or saved in (_candidates(*used) if used else [None]):
             return
@@ -250,14 +247,13 @@ class StreamSource(Source):
     def _seek(self, state: State, replay: Replay) -> bool:
         """Brings the stream to the saved place. Returns whether it skipped any earlier pass."""
         stream, last, cuts = self._stream, state["last_pass"], dict(state["cuts"])
-        limit = (
-            stream.reading.is_validation and self.restarts and stream.reading.steps
-        ) or math.inf
+        is_cut = stream.reading.is_validation and self.restarts
+        limit = (is_cut and stream.reading.steps) or math.inf  # The most batches in a pass.
         may_skip = replay.mode == "auto" and state["read_seconds"] is not None
         started, has_skipped = time.monotonic(), False
 
         def skips() -> bool:
-            # `prefetch` hides reading behind the steps, so that it shows only when it is done again.
+            # `prefetch` hides reading behind the steps, so it shows only when it is done again.
             seconds = max(state["read_seconds"] or 0, time.monotonic() - started)
             return may_skip and seconds >= _QUICK_SECONDS and stream.passes < last["number"]
 
@@ -283,9 +279,7 @@ class StreamSource(Source):
                 stream.skim(cuts.get(stream.passes, limit))
                 replay.update(0)
             if has_skipped and stream.passes + 1 == last["number"]:
-                randomness.restore(
-                    last["origin"] or {}
-                )  # The batches not read would have moved them.
+                randomness.restore(last["origin"] or {})  # Unread batches would have moved them.
             stream.end_pass()
         if stream.replays and stream.passes == last["number"]:
             randomness.restore(last["start"] or {})
@@ -338,11 +332,9 @@ class StreamSource(Source):
         """Keeps an error until the batches before it are used."""
         stream, drawn = self._stream, list[Drawn]()
         # On JAX, `predict` leaves a model without its weights if it is interrupted.
-        interruptible = (
-            contextlib.nullcontext if stream.uses_model else stream.reading.interruptible
-        )
+        breakable = contextlib.nullcontext if stream.uses_model else stream.reading.interruptible
         try:
-            with self._in_stream(), interruptible():
+            with self._in_stream(), breakable():
                 if self._folder and stream.replays and stream.passes and not stream.index:
                     self._pass_start = randomness.of_source()
                 stream.draw(drawn, count, seconds)
@@ -361,7 +353,7 @@ class StreamSource(Source):
         if not (block := drawn.block).size:
             return
         self._drawn.append(drawn)
-        self._passes_with_batches.add(self._stream.passes)
+        self._had_batches = self._pass_had_batches = True
         self._first_rows = self._first_rows or block.spec.rows
         if not self._folder:
             return
@@ -379,7 +371,7 @@ class StreamSource(Source):
 
     @contextlib.contextmanager
     def _in_stream(self) -> Iterator[None]:
-        """Surrounds the user's code. With a checkpoint, notes the global generators that it uses."""
+        """Surrounds the user's code. For a checkpoint, notes the global generators that it uses."""
         watched = set(self._randomness.shared) - self._drawn_from if self._folder else set()
         before, started = randomness.capture(watched), time.monotonic()
         try:
@@ -404,13 +396,10 @@ class StreamSource(Source):
 
     def _warn_if_state_sticks(self) -> None:
         (passes, index), stream = self._jumped_to, self._stream
-        if index and stream.drained and stream.passes == passes:
+        later_passes = stream.passes - passes if index and stream.drained else None
+        if later_passes == 0:
             self._rest_of_jump = stream.index - index
-        elif (
-            stream.drained
-            and stream.passes == passes + 1
-            and stream.index == self._rest_of_jump > 0
-        ):
+        elif later_passes == 1 and stream.index == self._rest_of_jump > 0:
             warn(
                 f"This resume is not exact: a whole pass of {self.name} gave only the "
                 f"{stream.index} batches that were left of the resumed one. A state from "
@@ -423,10 +412,8 @@ def _fingerprints(block: Block, index: int) -> list[int]:
     if ("fingerprints", index) not in block.tensors:
         leaves = leaves_of(tuple(block.leaves(index)))
         first = checksum(arrays_in(tuple(leaves[:1])))
-        block.tensors["fingerprints", index] = [
-            checksum(arrays_in(tuple(leaves[1:])), first),
-            first,
-        ]
+        whole = checksum(arrays_in(tuple(leaves[1:])), first)
+        block.tensors["fingerprints", index] = [whole, first]
     return block.tensors["fingerprints", index]
 
 

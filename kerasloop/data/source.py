@@ -98,6 +98,7 @@ class Source(abc.ABC):
     runs_user_code = False
     shapes_vary: bool | None = False  # In more than the batch size. None if nobody can tell.
     is_distributed = False  # It is only this worker's share, in parts for its replicas.
+    generators_ahead: Sequence[str] = ()  # The global ones that `restore` has put in place.
     cut_short_by: str | None = None  # The member of a `Zip` that ran out inside a pass.
 
     def __init__(self, name: str) -> None:
@@ -133,7 +134,7 @@ class Source(abc.ABC):
         self.passes, self.index = self.passes + 1, 0
 
     def end_epoch(self, ends_pass: bool = False) -> None:
-        """Ends a pass that is used up, so that its hooks fire in time, or any that it can if told."""
+        """Ends a pass that is used up, so that its hooks fire in time. If told, ends any."""
         is_cut = ends_pass and self.restarts and self.index > 0
         if not self.exhausted and (is_cut or self.ends_after(0)):
             self.end_pass()
@@ -146,8 +147,8 @@ class Source(abc.ABC):
         """Returns the source itself, or all that a `Zip` joins."""
         return [end for key in sorted(self.members) for end in self.members[key].ends()] or [self]
 
-    def sample(self, may_be_zeros: bool) -> Block | None:
-        """Returns a batch that shows its form, if that takes no reading."""
+    def sample(self, zeros: int | None) -> Block | None:
+        """Returns a batch if that takes no reading. It may be so many rows of `zeros`."""
         return None
 
     def checksum(self) -> int | None:
@@ -237,6 +238,8 @@ class Table:
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {name}: {error}") from error
         sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]
+        if isinstance(x, list) and y is None and reading.model.loss and not reading.has_custom_loss:
+            raise ValueError(f"The loss needs targets, and {name} has none. {LIST_OF_BATCHES}")
         if len(set(sizes)) != 1 or sizes[0] is None:
             raise ValueError(
                 f"The arrays of {name} must all have the same number of rows. Received the "
@@ -291,7 +294,7 @@ class ArraySource(Source):
     def signature(self) -> State:
         return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}
 
-    def sample(self, may_be_zeros: bool) -> Block:
+    def sample(self, zeros: int | None) -> Block:
         rows = self._rows[: self._batch_size]
         return self._block(slice(rows.start, rows.stop), 1, len(rows))
 
@@ -352,13 +355,11 @@ class ArraySource(Source):
         return np.concatenate(parts) + first
 
     def _order_of_pass(self, number: int) -> np.ndarray:
-        order, full = (
-            self.order.of_pass(len(self._rows), number),
-            len(self._rows) // self._batch_size,
-        )
+        order = self.order.of_pass(len(self._rows), number)
         if self._shuffle != "batch":
             return order
         # Each row stays in its batch. The batches change places, but a short one stays last.
+        full = len(order) // self._batch_size
         places = self.order.of_pass(full, number, 1) if self._moves_chunks else range(full)
         return order[np.argsort(np.append(places, full)[order // self._batch_size], kind="stable")]
 

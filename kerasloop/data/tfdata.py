@@ -87,13 +87,13 @@ class DatasetStream(Stream):
             options.experimental_warm_start = False  # Or `prefetch` would begin to read.
             iter(self.data.with_options(options))
 
-    def sample(self) -> Block | None:
+    def sample(self, rows: int) -> Block | None:
         specs: list[Any] = []
         structure = flatten(self.data.element_spec, specs) if self._dense else None
         is_known = all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
         if not (specs and is_known) or has_record(structure):
             return None
-        rows = max(spec.shape[0] or 1 for spec in specs)
+        rows = max(spec.shape[0] or 0 for spec in specs) or rows
         zeros = (tf.zeros([spec.shape[0] or rows, *spec.shape[1:]], spec.dtype) for spec in specs)
         leaves = list(map(as_leaf, zeros))
         return Block.of(BatchSpec.of(structure, leaves), leaves)
@@ -250,7 +250,7 @@ class DistributedStream(Stream):
         super().__init__(reading, data)
         self.may_hold_position = False
 
-    def sample(self) -> Block:
+    def sample(self, rows: int) -> Block:
         """Returns a batch without rows, for a worker whose share has ended."""
         structure, leaves = self._take_apart([None] * self._turns * len(self._pipelines))
         return Block.of(BatchSpec.of(structure, leaves), leaves)

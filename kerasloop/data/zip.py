@@ -9,13 +9,7 @@ from kerasloop import backend
 from kerasloop.data.batch import MAX_BLOCK_STEPS, Block, Leaders, joined
 from kerasloop.data.convert import is_stream
 from kerasloop.data.source import ArraySource, Replay, Source
-from kerasloop.utils.checks import (
-    by_name,
-    check_choice,
-    check_keys,
-    check_optional_int,
-    error_message,
-)
+from kerasloop.utils import checks
 from kerasloop.utils.codec import State
 from kerasloop.utils.nest import sorted_keys
 
@@ -53,13 +47,15 @@ class Zip:
     ) -> None:
         if not (isinstance(members, Mapping) and members):
             kind = ValueError if isinstance(members, Mapping) else TypeError
-            raise kind(error_message("members", "a dict of at least one source by name", members))
-        check_keys("members", members)
-        check_choice("until", until, (LONGEST, SHORTEST, *members))
+            expected = "a dict of at least one source by name"
+            raise kind(checks.error_message("members", expected, members))
+        checks.check_keys("members", members)
+        checks.check_choice("until", until, (LONGEST, SHORTEST, *members))
         if until in (LONGEST, SHORTEST) and until in members:
             raise ValueError(f"until={until!r} is ambiguous, since a member has that name.")
         self.members = dict(members)
-        self.batch_sizes = by_name("batch_size", batch_size, members, "members", check_optional_int)
+        check = checks.check_optional_int
+        self.batch_sizes = checks.by_name("batch_size", batch_size, members, "members", check)
         self.until = until
 
     def __repr__(self) -> str:
@@ -88,7 +84,8 @@ class ZipSource(Source):
         self._until = until
         self._rewinds = rewinds
         self._lengths = {key: member.length for key, member in members.items()}
-        self._short_rows = {key: getattr(one, "short_rows", 0) for key, one in members.items()}
+        arrays = {key: one for key, one in members.items() if isinstance(one, ArraySource)}
+        self._short_rows = {key: one.short_rows for key, one in arrays.items()}
         self._first_rows: dict[str, int] = {}
         self._first_leaders = self._possible_leaders()
         # A block ends with a stream's pass. It is rounded up, since each bound is compiled anew.
@@ -190,7 +187,7 @@ class ZipSource(Source):
         if self._until not in (LONGEST, SHORTEST):
             return [self._until]
         finite = [key for key, member in self.members.items() if not member.endless]
-        sizes = {key: (self._lengths[key], self._short_rows[key] or math.inf) for key in finite}
+        sizes = {k: (self._lengths[k], self._short_rows.get(k) or math.inf) for k in finite}
         known = [key for key in finite if self._lengths[key]]
         known.sort(key=sizes.__getitem__, reverse=self._until == LONGEST)
         return known[:1] + [key for key in finite if key not in known] or list(self.members)[:1]
@@ -228,10 +225,9 @@ class ZipSource(Source):
 
     def _spans(self, key: str) -> bool:
         """Arrays that end with the leader keep their short batch, and so stay beside its rows."""
-        is_paired = self._short_rows[key] and self._lengths[key] == self._lengths[self._leaders[0]]
-        return isinstance(self.members[key], ArraySource) and not (
-            key in self._leaders or is_paired
-        )
+        if key in self._leaders or key not in self._short_rows:
+            return False
+        return not self._short_rows[key] or self._lengths[key] != self._lengths[self._leaders[0]]
 
     def _read_member(self, key: str, skipped: int, count: int, seconds: float) -> Block | None:
         member = self.members[key]
@@ -246,9 +242,7 @@ class ZipSource(Source):
 
     def _leading(self, parts: Mapping[str, Block]) -> Leaders:
         """Members that may yet lead weigh by how full their batches are, to be comparable."""
-        full = self._first_rows = self._first_rows or {
-            k: p.spec.rows or 1 for k, p in parts.items()
-        }
-        base = full[self._first_leaders[0]]
+        full = self._first_rows or {key: part.spec.rows or 1 for key, part in parts.items()}
+        self._first_rows, base = full, full[self._first_leaders[0]]
         members = [(key, full[key] / base, parts[key].spec.leaders) for key in self._leaders]
         return Leaders(tuple(members), self._until == SHORTEST)

@@ -4,21 +4,20 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from kerasloop import backend
 from kerasloop.data.batch import Batches, Block, arrays_in, has_parts, split_parts
-from kerasloop.data.cluster import Cluster
 from kerasloop.data.convert import is_finite
+from kerasloop.data.feed import Cluster
 from kerasloop.utils.checks import warn
 from kerasloop.utils.nest import flatten, leaf_names, unflatten
 
 Columns = dict[str, np.ndarray]
 
-COMPILING, READING, STEPS = "compiling", "reading", "steps"
-CALLBACKS, VALIDATION, SAVING = "callbacks", "validation", "saving"
+TimePart = Literal["compiling", "reading", "steps", "callbacks", "validation", "saving"]
 _GROWTH = 1.25
 
 
@@ -26,18 +25,17 @@ class Stopwatch:
     """A clock that gives each moment to exactly one part, so that the parts add up."""
 
     def __init__(self) -> None:
-        parts = COMPILING, READING, STEPS, CALLBACKS, VALIDATION, SAVING
-        self.seconds = dict.fromkeys(parts, 0.0)  # As `history.seconds`.
-        self._part = STEPS
+        self.seconds = dict.fromkeys(get_args(TimePart), 0.0)  # As `history.seconds`.
+        self._part: TimePart = "steps"
         self._lap_began = time.monotonic()
 
-    def lap(self, part: str | None = None) -> None:
+    def lap(self, part: TimePart | None = None) -> None:
         """Gives the time since the last lap to a part. By default that is the one being timed."""
         began, self._lap_began = self._lap_began, time.monotonic()
         self.seconds[part or self._part] += self._lap_began - began
 
     @contextlib.contextmanager
-    def timing(self, part: str) -> Iterator[None]:
+    def timing(self, part: TimePart) -> Iterator[None]:
         self.lap()
         outer, self._part = self._part, part
         try:
@@ -46,7 +44,7 @@ class Stopwatch:
             self.lap()
             self._part = outer
 
-    def charge(self, part: str, seconds: float) -> None:
+    def charge(self, part: TimePart, seconds: float) -> None:
         """Takes some of the present lap for another part."""
         self.seconds[part] += seconds
         self._lap_began += seconds
@@ -81,13 +79,10 @@ class DivergenceWatch:
 
     def look(self, batches: Batches, losses: Any, epoch: int, first: int) -> None:
         """Takes the losses of a block that began at the epoch's step `first`."""
-        if self._is_over or (
-            isinstance(losses, np.ndarray) and math.isfinite(sum(losses.ravel().tolist()))
-        ):
-            return
-        if (
-            step := next((i for i, loss in enumerate(losses) if not is_finite(loss)), None)
-        ) is None:
+        # For one step, NumPy's own sum would be slower.
+        is_good = isinstance(losses, np.ndarray) and math.isfinite(sum(losses.ravel().tolist()))
+        suspects = enumerate(() if is_good or self._is_over else losses)
+        if (step := next((i for i, loss in suspects if not is_finite(loss)), None)) is None:
             return
         self._is_over = True
         found = [_bad_values(part, batches.start + step) for part in split_parts(batches.block)]

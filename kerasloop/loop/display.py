@@ -56,10 +56,10 @@ class Display:
         self._is_drawn = False
         self._line_is_open = False  # Someone else has written half a line.
 
-    def begin(self, label: str, total: int | None, done: int = 0) -> None:
+    def begin(self, label: str, total: Any, done: int = 0) -> None:
         """The bar appears at the first update, so that nothing is drawn for no work."""
         self.end()
-        self._begun = label, total, done, time.time()
+        self._begun = label, None if total in (None, math.inf) else int(total), done, time.time()
         self._done, self._told_at = done, time.monotonic()
 
     def update(self, steps: int, logs: dict[str, Any] | None = None) -> None:
@@ -83,7 +83,8 @@ class Display:
             self._bar.close()
             self._bar = None
 
-    def epoch_line(self, label: str, steps: int, seconds: float, logs: dict[str, Any]) -> None:
+    def epoch_line(self, label: str, steps: int, started: float, logs: dict[str, Any]) -> None:
+        seconds = time.monotonic() - started
         took = f"{seconds:.1f}s" if seconds < 60 else tqdm.format_interval(seconds)
         self.end()
         columns = shutil.get_terminal_size().columns if self._on_terminal else 0

@@ -1,5 +1,6 @@
 """Evaluating sets of data: as the validation of a training call, or for `evaluate_custom`."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -8,18 +9,17 @@ from typing import Any
 from kerasloop import _keras
 from kerasloop.arguments import ValidationSet
 from kerasloop.callbacks.wrappers import innermost
-from kerasloop.data.batch import BatchSpec
+from kerasloop.data.batch import Batches, BatchSpec, split_parts
 from kerasloop.data.opening import open_set
 from kerasloop.data.source import Reading, Source
-from kerasloop.diagnostics.monitor import VALIDATION
 from kerasloop.loop.steps import Call, Steps
 from kerasloop.runners import runner_class
+from kerasloop.updates.losses import Logs
 from kerasloop.utils.checks import warn
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.nest import leaf_names
 
-Logs = dict[str, Any]
 SetName = str | None
 
 
@@ -27,7 +27,7 @@ class EvaluatedSet:
     """One set, with its steps."""
 
     def __init__(
-        self, call: Call, given: ValidationSet, is_validation: bool, source: Source | None = None
+        self, call: Call, given: ValidationSet, is_validation: bool, source: Any = None
     ) -> None:
         reading = set_reading(call, given, is_validation)
         self.given = given
@@ -63,29 +63,25 @@ class EvaluatedSet:
 
     def check(self, trained: BatchSpec) -> None:
         """Tries the test step on a batch, if one is at hand and is unlike those of training."""
-        mixin, feed = self._call.mixin, self.steps.feed
+        mixin, source = self._call.mixin, self.steps.feed.source
         # Python may keep what it sees, and may refuse zeros where a trace would not.
         runs_python = self.steps.runner.runs_python
         if runs_python and (is_overridden(mixin.model, "test_step") or not mixin.model.built):
             return
-        if (
-            block := feed.sample(may_be_zeros=not runs_python)
-        ) is None or block.spec in mixin.checked:
-            return
-        ours, theirs = _form(block.spec), _form(trained)
-        if ours in (theirs, {name: one for name, one in theirs.items() if name[0] in "xy"}):
+        block = self.steps.feed.sample(zeros=None if runs_python else trained.rows)
+        theirs = _form(trained)
+        unweighted = {name: form for name, form in theirs.items() if name[0] in "xy"}
+        if not block or block.spec in mixin.checked or _form(block.spec) in (theirs, unweighted):
             return
         with mixin.trying(), mixin.testing(keeps_state=True):  # Its trace is made when it is due.
-            runner = runner_class(
-                mixin, "test_step", feed.source, engine=self._call.arguments.engine
-            )
+            runner = runner_class(mixin, "test_step", source, engine=self._call.arguments.engine)
             try:
                 runner.build(block)
                 runner.dry_run(block)
             except Exception as error:
                 raise ValueError(
-                    f"The model cannot take {feed.source.name}, whose batches are "
-                    f"{_text(block.spec)}. Those of the training data are {_text(trained)}.\n{error}"
+                    f"The model cannot take {source.name}, whose batches are {_text(block.spec)}. "
+                    f"Those of the training data are {_text(trained)}.\n{error}"
                 ) from error
         mixin.checked.add(block.spec)
 
@@ -103,18 +99,24 @@ class Validation:
         if given:
             call.mixin.check_testable()
 
+    def check(self, training: Steps, batches: Batches) -> None:
+        """Refuses a set that is known not to suit the model. Call it before the first step."""
+        if self.sets and not training.feed.source.is_distributed:  # Or the workers' specs differ.
+            with contextlib.suppress(Exception):  # Training builds first, and raises in its turn.
+                training.runner.refresh(batches.block, batches.start)
+            with self._call.stopwatch.timing("validation"):
+                for one in self.sets.values():
+                    one.check(split_parts(batches.block)[0].spec)
+
     def run(self, epoch: int, save: Callable[[], None]) -> Logs:
         """Returns the logs of the sets that are due. A signal is let through after a `save`."""
-        results = {}
+        call, results = self._call, {}
         for name, one in self.sets.items():
             if not one.given.is_due(epoch):
                 continue
             feed = one.steps.feed
             feed.begin_epoch(one.given.steps or math.inf, wraps=False)
-            with (
-                self._call.stopwatch.timing(VALIDATION),
-                self._call.mixin.testing(keeps_state=True),
-            ):
+            with call.stopwatch.timing("validation"), call.mixin.testing(keeps_state=True):
                 if feed.next(1, seconds=0) is not None:
                     results[name] = one.run("Validating", save)[0]
             if name not in results and name not in self._ran_out:
@@ -144,6 +146,10 @@ class Validation:
         """Returns the steps of the sets that a saved run had too, each with its state."""
         return [(one.steps, state[name]) for name, one in self.sets.items() if name in state]
 
+    def load_state_dict(self, state: dict[SetName, State]) -> None:
+        for steps, own in self.with_states(state):
+            steps.load_state_dict(own)
+
     def keep_alias(self, saved: list[SetName]) -> None:
         """A monitor has learned from the plain `val_` keys, so they must stay those of one set."""
         if saved and saved[0] in self.names:
@@ -156,8 +162,8 @@ class Validation:
                 was = "that had no name" if saved[0] is None else repr(saved[0])
                 raise ValueError(
                     f"A callback monitors {monitor!r}. In the checkpoint in '{self._call.folder}' "
-                    f"that is of the validation set {was}, which this call lacks. Keep that set, or "
-                    "monitor another by its name."
+                    f"that is of the validation set {was}, which this call lacks. Keep that set, "
+                    "or monitor another by its name."
                 )
 
 
@@ -175,9 +181,7 @@ def evaluate(call: Call, given: list[ValidationSet]) -> Logs:
             call.callbacks.set_model(call.model, params)
             one.steps.feed.begin_epoch(one.given.steps or math.inf, wraps=False)
             results[name], done = one.run("Evaluating")
-        call.display.epoch_line(
-            name or "Evaluation", done, time.monotonic() - started, results[name]
-        )
+        call.display.epoch_line(name or "Evaluation", done, started, results[name])
         call.cluster.barrier()
     return _named(results, lambda name: [f"{name}_" if name else ""])
 
@@ -208,14 +212,9 @@ def _named(results: Mapping[SetName, Logs], prefixes: Callable[[SetName], list[s
 def _form(spec: BatchSpec) -> dict[str, Any]:
     """The number of rows does not count, nor the size of a dtype."""
     leaves = zip(leaf_names(spec.structure), spec.shapes, spec.dtypes, strict=True)
-    return {
-        name: (len(shape), shape[1:], getattr(dtype, "kind", dtype))
-        for name, shape, dtype in leaves
-    }
+    return {name: (len(s), s[1:], getattr(dtype, "kind", dtype)) for name, s, dtype in leaves}
 
 
 def _text(spec: BatchSpec) -> str:
     leaves = zip(leaf_names(spec.structure), spec.shapes, spec.dtypes, strict=True)
-    return ", ".join(
-        f"{name}: {getattr(dtype, 'name', dtype)}{list(shape)}" for name, shape, dtype in leaves
-    )
+    return ", ".join(f"{name}: {getattr(d, 'name', d)}{list(shape)}" for name, shape, d in leaves)

@@ -1,10 +1,11 @@
 """The steps on one source, a block at a time, and what all steps of one call share."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,12 +15,11 @@ from kerasloop import _keras
 from kerasloop.arguments import Arguments
 from kerasloop.callbacks.manager import BatchHooks, CallbackManager
 from kerasloop.data.batch import MAX_BLOCK_STEPS, Batches, BatchSpec, Block
-from kerasloop.data.cluster import Cluster
 from kerasloop.data.feed import feed_class
 from kerasloop.data.opening import transforms_for
 from kerasloop.data.randomness import SourceRandomness
 from kerasloop.data.source import Reading, Replay, Source
-from kerasloop.diagnostics.monitor import COMPILING, READING, VALIDATION, Stopwatch
+from kerasloop.diagnostics.monitor import Stopwatch, TimePart
 from kerasloop.loop.display import Display
 from kerasloop.loop.signals import Signals
 from kerasloop.mixin_state import MixinState
@@ -39,18 +39,15 @@ _WORTH_OVERLAP_SECONDS = 0.001
 
 
 class Call:
-    """What a call needs, whether it trains, evaluates or sweeps. `open_call` makes it."""
+    """What a call needs, whether it trains, evaluates or sweeps."""
 
-    def __init__(
-        self,
-        mixin: MixinState,
-        cleanup: contextlib.ExitStack,
-        cluster: Cluster,
-        arguments: Arguments,
-    ) -> None:
+    def __init__(self, mixin: MixinState, arguments: Arguments, cleanup: contextlib.ExitStack):
         self.mixin = mixin
         self.model = mixin.model
-        self.cluster = cluster
+        self.cluster = cluster = runner_class.cluster_of(mixin.model)
+        cleanup.push(lambda _, error, __: cluster.explain(error))
+        _keras.check_global_seed_generator()
+        check_names()
         self.arguments = arguments
         self.cleanup = cleanup  # Undoes everything, however the call ends.
         self.folder = arguments.checkpoint and arguments.checkpoint.directory.resolve()
@@ -67,12 +64,8 @@ class Call:
         self.preprocess = mixin.preprocessor(is_checkpointed=bool(self.folder))
 
     def reading(self, method: str, name: str, argument: str = "x", **terms: Any) -> Reading:
-        shared = {
-            "model": self.model,
-            "interruptible": self.signals.interruptible,
-            "folder": self.folder,
-        }
-        return Reading(method=method, name=name, argument=argument, **shared, **terms)
+        terms |= {"interruptible": self.signals.interruptible, "folder": self.folder}
+        return Reading(model=self.model, method=method, name=name, argument=argument, **terms)
 
     def training_data(self) -> Reading:
         given = self.arguments
@@ -96,25 +89,13 @@ class Call:
         return stop
 
 
-@contextlib.contextmanager
-def open_call(mixin: MixinState, arguments: Arguments) -> Iterator[Call]:
-    cluster = runner_class.cluster_of(mixin.model)
-    _keras.check_global_seed_generator()
-    check_names()
-    try:
-        with contextlib.ExitStack() as cleanup:
-            yield Call(mixin, cleanup, cluster, arguments)
-    except Exception as error:
-        cluster.explain(error)
-        raise
-
-
 class Steps:
     """The steps of training, or of one validation set. A block is read, run and reported."""
 
     def __init__(
-        self, call: Call, reading: Reading, source: Source, watches_effects: bool = False
+        self, call: Call, reading: Reading, source: Source, is_undone: bool = False
     ) -> None:
+        """If the steps are saved or `is_undone`, the runner watches all that they change."""
         arguments, is_training = call.arguments, reading.method == "train_step"
         preprocess = call.preprocess if reading.is_task else None
         feed = feed_class(source, call.cluster)
@@ -125,18 +106,17 @@ class Steps:
             source,
             engine=arguments.engine,
             record_steps=is_training and arguments.record_steps,
-            watches_effects=watches_effects,
+            watches_effects=is_undone or (is_training and bool(call.folder)),
         )
         self.logs: dict[str, Any] = {}  # Of the last step.
         self.is_whole = True  # No step is half done, so the run could be saved.
         self._is_announced = False  # The next step's first hook has been called.
         self._max_block_steps = arguments.max_block_steps or math.inf
-        self._stopwatch = call.stopwatch
-        self._reading = READING if is_training else VALIDATION  # Who gets the wait for batches.
+        self._call, self._stopwatch = call, call.stopwatch
+        self._reading: TimePart = "reading" if is_training else "validation"  # For the waiting.
         self._step_seconds = 0.0  # As last measured.
         self._steps_ahead = 0  # How many batches to read while the present ones run.
         self._spent = 0  # The batches up to one whose step failed.
-        self._hook_randomness: SourceRandomness | None = None
         self._constants: dict[Any, Any] | None = None  # What all the batches have had in common.
         call.cleanup.callback(lambda: source.close(self._spent))
         self._thread = call.cleanup.enter_context(ThreadPoolExecutor(1, "kerasloop"))
@@ -153,7 +133,7 @@ class Steps:
         """Makes the model's weights, which callbacks may want before the first step."""
         block = self.first_block() if self.runner.needs_batch() else None
         try:
-            with self._stopwatch.timing(COMPILING):
+            with self._stopwatch.timing("compiling"):
                 self.runner.build(block)
         except Exception as error:
             self._add_note(error, 0)
@@ -161,40 +141,33 @@ class Steps:
 
     def run_block(self, step: int, hooks: BatchHooks) -> int:
         """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
-        if (batches := self.read(step, hooks)) is None:
+        if (batches := self.read(step, hooks, math.inf, math.inf)) is None:
             return 0
         self.report(made := self.run(batches, step, hooks), step, hooks)
         return made.steps
 
-    def read(
-        self, step: int, hooks: BatchHooks, most: float = math.inf, seconds: float = math.inf
-    ) -> Batches | None:
-        """Returns the batches of `most` steps and of `seconds` at most, or None at the epoch's end."""
+    def read(self, step: int, hooks: BatchHooks, most: float, deadline: float) -> Batches | None:
+        """Returns batches for `most` steps and until the `deadline`, or None at the epoch's end."""
         feed, source = self.feed, self.feed.source
         # A source that may depend on the run is read just before each step.
         may_depend = hooks.is_immediate or self.runner.runs_python or source.uses_model()
         in_lockstep = (may_depend and source.runs_user_code) or self._max_block_steps == 1
         most = min(most, self._max_block_steps, feed.steps_left, hooks.steps_until_due(step))
-        is_single = in_lockstep or not self.runner.runs_blocks
-        count = 1 if is_single else steps_per_block(most, seconds, self._step_seconds)
+        most = most if self.runner.runs_blocks and not in_lockstep else 1
+        count = steps_per_block(most, deadline - time.monotonic(), self._step_seconds)
         if feed.hooks_go_first(in_lockstep):
             self._announce(step, hooks)
         self._stopwatch.lap()
-        batches = feed.next(
-            count, 0 if in_lockstep or not self._step_seconds else self._read_seconds(count)
-        )
+        reads_one = in_lockstep or not self._step_seconds
+        batches = feed.next(count, 0 if reads_one else self._read_seconds(count))
         self._stopwatch.lap(self._reading)
         self._is_announced &= batches is not None
         self.is_whole = not (batches and feed.preprocesses)  # Its seeds have moved on.
-        # That read may have shown that the source uses the model.
-        self._steps_ahead = (
-            0 if in_lockstep or (source.uses_model() and feed.buffered() == 1) else count
-        )
-        if batches and source.runs_user_code and not (self._steps_ahead or self.runner.runs_python):
-            most_batches = min(
-                2, batches.block.spec.most_batches
-            )  # Little padding, and still a loop.
-            return Batches(batches.block.view(batches.start, 1, most_batches=most_batches), 0, 1)
+        in_lockstep |= source.uses_model() and feed.buffered() == 1  # That read has shown it.
+        self._steps_ahead = 0 if in_lockstep else count
+        if batches and in_lockstep and source.runs_user_code and not self.runner.runs_python:
+            room = min(2, batches.block.spec.most_batches)  # Little padding, and still a loop.
+            return Batches(batches.block.view(batches.start, 1, most_batches=room), 0, 1)
         return batches
 
     def run(self, batches: Batches, step: int, hooks: BatchHooks) -> BlockLogs:
@@ -211,28 +184,22 @@ class Steps:
             raise
         self._step_seconds, self._is_announced = (ended - started) / made.steps, False
         if job.compiles:
-            self._stopwatch.lap(COMPILING)
+            self._stopwatch.lap("compiling")
         self.feed.use(made.steps)
         self.logs = made.logs(made.steps - 1)
-        if self._steps_ahead and self._reading == READING and self.feed.source.uses_model():
+        if self._steps_ahead and self._reading == "reading" and self.feed.source.uses_model():
             warn(
                 f"One batch of {self.feed.source.name} was read ahead of its step, and then turned "
-                "out to use a Keras layer or variable. If that was the model's, the batch saw older "
-                "weights. The later ones do not. To be exact, pass `max_block_steps=1`."
+                "out to use a Keras layer or variable. If that was the model's, the batch saw "
+                "older weights. The later ones do not. To be exact, pass `max_block_steps=1`."
             )
         return made
 
     def report(self, made: BlockLogs, step: int, hooks: BatchHooks) -> None:
-        """Calls the batch hooks. Late ones get their own generators, or they would race the source."""
+        """Calls the batch hooks."""
         self.is_whole = True
         is_late = self._steps_ahead and hooks.needs_each_step and self.feed.source.runs_user_code
-        if is_late and self._hook_randomness is None:
-            self._hook_randomness = SourceRandomness(private="batch hooks")
-        with (
-            self._hook_randomness.active()
-            if is_late and self._hook_randomness
-            else contextlib.nullcontext()
-        ):
+        with self._hook_randomness.active() if is_late else contextlib.nullcontext():
             hooks.after(step, made.steps, made.logs)
 
     def is_new_form(self, spec: BatchSpec) -> bool:
@@ -249,10 +216,31 @@ class Steps:
         states = {"data": self.feed.source.state_dict(), "runner": self.runner.state_dict()}
         return states | {"logs": self.logs, "is_announced": self._is_announced}
 
-    def restore(self, state: State, replay: Replay) -> None:
+    def rewind(self, state: State, may_start_afresh: bool, replay: str) -> None:
+        """Call before any batch is read. `replay` is the mode for `load_state_dict`."""
+        self.feed.rewind(state["data"], may_start_afresh)
+        self._replay = replay
+
+    def load_state_dict(self, state: State) -> None:
+        display = self._call.display
+
+        def begin(name: str, total: int) -> None:
+            display.say(f"Reading {total} batches of {name} again, without training.")
+            display.begin("Replaying", total)
+
+        def update(batches: int) -> None:
+            display.update(batches)
+            self._call.signals.deliver()
+
         self.logs, self._is_announced = state["logs"], state["is_announced"]
         self.runner.load_state_dict(state["runner"])
-        self.feed.restore(state["data"], replay)
+        self.feed.restore(state["data"], Replay(self._replay, begin, update))
+        display.end()
+
+    @functools.cached_property
+    def _hook_randomness(self) -> SourceRandomness:
+        """Hooks that run late get generators of their own, or they would race the source's."""
+        return SourceRandomness(private="batch hooks")
 
     def _finish(self, job: Job) -> tuple[BlockLogs, float]:
         """Returns the job's result, and when it came. Meanwhile, reads ahead on this thread."""
@@ -288,13 +276,12 @@ class Steps:
         return min(_MOST_READ_SECONDS, max(_LEAST_READ_SECONDS, steps * self._step_seconds))
 
     def _add_note(self, error: Exception, step: int) -> None:
-        error.add_note(
-            f"Raised at batch {step} of {self.feed.source.name}, counted from the epoch's start."
-        )
+        name = self.feed.source.name
+        error.add_note(f"Raised at batch {step} of {name}, counted from the epoch's start.")
 
 
 def steps_per_block(most: float, seconds_left: float, step_seconds: float) -> int:
-    """Returns how many steps to make before Python sees the model again: one, until one is timed."""
+    """Returns how many steps to make before Python sees the model. Until one is timed, one."""
     if not step_seconds:
         return 1
     by_time = min(BLOCK_SECONDS / step_seconds + 1, seconds_left / step_seconds)

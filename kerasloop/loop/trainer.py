@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from kerasloop.checkpoint.parts import (
     Stateful,
     StepVariables,
     Weights,
+    backend_state,
     build_optimizers,
     model_signature,
     optimizer_signature,
@@ -29,19 +29,10 @@ from kerasloop.checkpoint.parts import (
 )
 from kerasloop.checkpoint.settings import ScriptSettings
 from kerasloop.data import randomness
-from kerasloop.data.batch import split_parts
 from kerasloop.data.convert import is_finite
 from kerasloop.data.opening import open_source, open_split
-from kerasloop.data.source import Reading, Replay, SourceInterrupted
-from kerasloop.diagnostics.monitor import (
-    CALLBACKS,
-    COMPILING,
-    READING,
-    SAVING,
-    VALIDATION,
-    DivergenceWatch,
-    StepRecord,
-)
+from kerasloop.data.source import Reading, SourceInterrupted
+from kerasloop.diagnostics.monitor import DivergenceWatch, StepRecord
 from kerasloop.loop.evaluation import Validation, set_reading
 from kerasloop.loop.steps import Call, Steps
 from kerasloop.runners.base import RECORDED, BlockLogs
@@ -76,6 +67,7 @@ class Trainer:
     def __init__(self, call: Call) -> None:
         self.call, self.model, self.arguments = call, call.model, call.arguments
         self.callbacks, self.display, self.cluster = call.callbacks, call.display, call.cluster
+        self.timing = call.stopwatch.timing
         self.progress = Progress(epoch=self.arguments.initial_epoch)
         self._deadline = time.monotonic() + (self.arguments.max_time or math.inf)
         self._out_of_time = False
@@ -86,10 +78,10 @@ class Trainer:
         methods = ["fit", "make_train_function", "make_test_function"]
         call.mixin.warn_of_bypassed("fit_custom", methods, self.callbacks.has_mlflow())
         reading = call.training_data()
-        with call.stopwatch.timing(READING):
+        with self.timing("reading"):
             source, held_out = self._open_data(reading)
             self.validation = Validation(call, held_out)
-        self.training = Steps(call, reading, source, watches_effects=bool(call.folder))
+        self.training = Steps(call, reading, source)
         self.record = StepRecord()  # A call that does not record still passes on a saved one.
         self.checkpointer = self._make_checkpointer(reading) if call.folder else None
 
@@ -97,7 +89,7 @@ class Trainer:
         progress, feed = self.progress, self.training.feed
         mark_built_if_without_call(self.model)
         if self.checkpointer and self.checkpointer.saved:
-            with self.call.stopwatch.timing(SAVING):
+            with self.timing("saving"):
                 self._resume(self.checkpointer)
         else:
             self.training.build()
@@ -137,10 +129,9 @@ class Trainer:
 
         if self.checkpointer:
             self._script.state_dict()  # Before a callback can change a layer.
-        with call.stopwatch.timing(CALLBACKS):
-            self.callbacks.set_model(
-                self.model, self.arguments.callback_params(self.training.feed.length)
-            )
+        with self.timing("callbacks"):
+            params = self.arguments.callback_params(self.training.feed.length)
+            self.callbacks.set_model(self.model, params)
             self.callbacks.attach(self.validation.names, journal, call.cleanup)
         history.engine = runner.engine
         history.steps = self.record.columns if self.arguments.record_steps else {}
@@ -181,11 +172,8 @@ class Trainer:
 
     def _train(self) -> bool:
         """Runs the epoch's steps. Returns False if it pauses before their end."""
-        progress, feed, hooks = (
-            self.progress,
-            self.training.feed,
-            self.callbacks.batch_hooks("train"),
-        )
+        progress, feed = self.progress, self.training.feed
+        hooks = self.callbacks.batch_hooks("train")
         wraps, source = self.arguments.steps_per_epoch is not None, feed.source
         # An epoch whose pass started afresh keeps its length. Else short calls would never end it.
         is_cut = source.is_afresh and progress.epoch_step > 0 and not wraps and source.restarts
@@ -193,9 +181,7 @@ class Trainer:
         left = min((length or math.inf) - progress.epoch_step, self._budget_left())
         feed.begin_epoch(left, wraps, begun=progress.epoch_step > 0)
         total = min(progress.epoch_step + left, (not wraps and feed.length) or math.inf)
-        self.display.begin(
-            self._label(), None if total == math.inf else int(total), progress.epoch_step
-        )
+        self.display.begin(self._label(), total, progress.epoch_step)
         while not (progress.stopped or self._out_of_time):
             with self._saving_on_error(lambda: self.training.is_whole and hooks.in_sync):
                 steps = self._train_block(hooks)
@@ -207,39 +193,31 @@ class Trainer:
             self._between_blocks()
         is_spent = self._budget_left() <= 0
         if self.checkpointer and (self._out_of_time or is_spent):
-            is_over = (
-                progress.stopped
-                or progress.epoch_step == length
-                or (not wraps and feed.pass_is_over())
-            )
+            is_over = progress.stopped or progress.epoch_step == length
+            is_over = is_over or (not wraps and feed.pass_is_over())
             if not (is_over or is_spent):
                 return False
             if not is_over:  # The run pauses here. What closes the epoch is for this caller alone.
                 self._save(only_new_steps=True)
                 self.checkpointer = None
         hooks.finish(progress.epoch_step, self.training.logs)
-        with self._saving_on_error(), self.call.stopwatch.timing(READING):
+        with self._saving_on_error(), self.timing("reading"):
             feed.end_epoch(ends_pass=is_cut)
         return True
 
     def _train_block(self, hooks: BatchHooks) -> int:
         """Reads, runs, counts and reports one block. Returns its steps, or 0 at the epoch's end."""
         progress, training, first = self.progress, self.training, self.progress.epoch_step
-        until_save = (
-            self.checkpointer.steps_until_due(progress.step) if self.checkpointer else math.inf
-        )
-        if not (
-            batches := training.read(first, hooks, until_save, self._deadline - time.monotonic())
-        ):
+        saver = self.checkpointer
+        until_save = saver.steps_until_due(progress.step) if saver else math.inf
+        if not (batches := training.read(first, hooks, until_save, self._deadline)):
             return 0
         # A step that fails leaves nothing to save, and a batch of a new form may make it fail.
-        is_alone = self.checkpointer and self.cluster.size == 1
-        if is_alone and training.is_whole and training.is_new_form(batches.block.spec):
+        can_save = saver and self.cluster.size == 1 and training.is_whole
+        if can_save and training.is_new_form(batches.block.spec):
             self._save(only_new_steps=True)
-        if self._is_first_block and not training.feed.source.is_distributed:  # Or specs may differ.
-            with self.call.stopwatch.timing(VALIDATION):
-                for one in self.validation.sets.values():
-                    one.check(split_parts(batches.block)[0].spec)
+        if self._is_first_block:
+            self.validation.check(training, batches)
         made = training.run(batches, first, hooks)
         if self._is_first_block:  # Names would collide if every set logs what training does.
             self.validation.named(dict.fromkeys(self.validation.names, training.logs))
@@ -255,15 +233,12 @@ class Trainer:
         return made.steps
 
     def _record(self, made: BlockLogs) -> None:
-        found = made.columns.items()
-        columns = {
-            k.removeprefix(RECORDED): np.asarray(v) for k, v in found if k.startswith(RECORDED)
-        }
+        keys = (key for key in made.columns if key.startswith(RECORDED))
+        columns = {key.removeprefix(RECORDED): np.asarray(made.columns[key]) for key in keys}
+        # A frozen update shows nothing, and still gets its keys.
         has_gaps = self._is_first_block and not is_overridden(self.model, "train_step")
-        gaps = (
-            self.call.mixin.meter.expected_keys() if has_gaps else []
-        )  # Those of a frozen update.
-        self.record.put(self.progress.step, made.steps, dict.fromkeys(gaps, math.nan) | columns)
+        gaps = dict.fromkeys(self.call.mixin.meter.expected_keys() if has_gaps else (), math.nan)
+        self.record.put(self.progress.step, made.steps, gaps | columns)
         for callback in self.callbacks.adapters.values():
             callback.write_steps(self.progress.step, columns)
 
@@ -284,17 +259,13 @@ class Trainer:
         progress = self.progress
         progress.validating = True
         logs = _keras.epoch_logs(self.model, self.training.logs)
-        with self.call.stopwatch.timing(
-            SAVING
-        ):  # So that a resume from here ends the epoch afresh.
+        with self.timing("saving"):  # So that a resume from here ends the epoch afresh.
             holding = self.checkpointer.holding() if self.checkpointer else contextlib.nullcontext()
         with holding, self._saving_on_error():
             logs |= self.validation.run(progress.epoch, self._save)
             self.display.end()
             shown = self.validation.without_aliases(self.callbacks.end_epoch(progress.epoch, logs))
-        self.display.epoch_line(
-            self._label(), progress.epoch_step, time.monotonic() - started, shown
-        )
+        self.display.epoch_line(self._label(), progress.epoch_step, started, shown)
         progress.epoch += 1
         progress.epoch_step, progress.validating, progress.epoch_logs = 0, False, logs
         if progress.stopped and not any(self.cluster.all_gather(bool(self.model.stop_training))):
@@ -345,48 +316,35 @@ class Trainer:
         }
         own: dict[str, Stateful] = {
             "variables": self._variables,
-            "training": Part(self.training.state_dict, self._restore_training),
-            "validation": Part(self.validation.state_dict, self._restore_validation),
+            "training": self.training,
+            "validation": self.validation,
             "stock_callbacks": Part(callbacks.builtin_state, callbacks.load_builtin_state),
             "own_callbacks": Part(callbacks.custom_state, callbacks.load_custom_state),
             "callback_attributes": self._attributes[0],
             "layer_attributes": self._attributes[1],
-            "generators": Part(randomness.capture, self._restore_generators),
-            "backend_state": Part(
-                lambda: backend.extra_state(model),
-                functools.partial(backend.restore_extra_state, model),
-            ),
+            "generators": Part(randomness.capture, randomness.restore),
+            "backend_state": backend_state(model),
         }
-        checkpointer = Checkpointer(
-            self.arguments.checkpoint, self.cluster, weights, shared=shared, own=own
-        )
-        with call.stopwatch.timing(SAVING):
+        options = self.arguments.checkpoint
+        checkpointer = Checkpointer(options, self.cluster, weights, shared=shared, own=own)
+        with self.timing("saving"):
             checkpointer.open(call.cleanup)
         return checkpointer
 
     def _watch_attributes(self) -> None:
-        """Call after `on_train_begin`, which a resume calls too. Refuses a state that cannot be saved."""
-        layers = {
-            i: (layer, plain_numbers) for i, layer in enumerate(_keras.all_layers(self.model))
-        }
+        """Call after `on_train_begin`, which a resume calls too. Also refuses a bad state."""
+        layers = [(layer, plain_numbers) for layer in _keras.all_layers(self.model)]
         self._attributes[0].watch(self.callbacks.attribute_holders(), self.call.cleanup)
-        self._attributes[1].watch(layers, self.call.cleanup)
+        self._attributes[1].watch(dict(enumerate(layers)), self.call.cleanup)
         for callback in self.callbacks.adapters.values():
             codec.check_early(callback.custom_state)
 
     def _save(self, only_new_steps: bool = False) -> None:
-        checkpointer, step, loss = (
-            self.checkpointer,
-            self.progress.step,
-            self.training.logs.get("loss"),
-        )
+        checkpointer, step = self.checkpointer, self.progress.step
         if checkpointer and step and not (only_new_steps and checkpointer.has_saved(step)):
-            # Finite weights can be so large that `TerminateOnNaN` stops.
-            has_bad_loss = not is_finite(loss) and self.callbacks.has(
-                keras.callbacks.TerminateOnNaN
-            )
-            with self.call.stopwatch.timing(SAVING):
-                checkpointer.save(step, has_bad_loss)
+            halts = self.callbacks.has(keras.callbacks.TerminateOnNaN)  # Even at finite weights.
+            with self.timing("saving"):
+                checkpointer.save(step, halts and not is_finite(self.training.logs.get("loss")))
 
     @contextlib.contextmanager
     def _saving_on_error(self, is_whole: Callable[[], bool] = lambda: True) -> Iterator[None]:
@@ -406,30 +364,23 @@ class Trainer:
     # Resuming
 
     def _resume(self, checkpointer: Checkpointer) -> None:
-        model, training, progress, saved = (
-            self.model,
-            self.training,
-            self.progress,
-            checkpointer.saved,
-        )
+        model, training, progress = self.model, self.training, self.progress
+        saved, replay, say = checkpointer.saved, self.arguments.checkpoint.replay, self.display.say
         checkpointer.load("progress")
         self.validation.keep_alias(list(saved["validation"]))
-        everything = [
-            (training, saved["training"]),
-            *self.validation.with_states(saved["validation"]),
-        ]
+        sets = self.validation.with_states(saved["validation"])
+        everything = [(training, saved["training"]), *sets]
 
         # 1. Draw the batch that the saved run began with, to show the step its shapes.
         is_spent = self._is_finished() or self._budget_left() <= 0
-        for steps, state in everything:
-            steps.feed.rewind(
-                state["data"], self.arguments.checkpoint.replay == "none" and not is_spent
-            )
+        for steps, state in everything:  # A budget's last epoch is validated again.
+            is_idle = is_spent if steps is training else self._is_finished()
+            steps.rewind(state, replay == "none" and not is_spent, "none" if is_idle else replay)
         block = training.first_block()
         self.cluster.broadcast(lambda: checkpointer.load("data"))
 
         # 2. Make every variable that the checkpoint will fill, and refuse that of another model.
-        with self.call.stopwatch.timing(COMPILING), keeping_numbers(model):
+        with self.timing("compiling"), keeping_numbers(model):
             training.runner.build(block)
             if not (training.runner.runs_python and model.built):
                 training.runner.dry_run(block)
@@ -453,23 +404,16 @@ class Trainer:
             if saved["training"]["is_announced"]:
                 self.callbacks.batch_hooks("train").before(progress.epoch_step)
         verb = "is finished, after" if trains_nothing else "goes on from"
-        self.display.say(f"The checkpointed run {verb} step {progress.step}.")
+        say(f"The checkpointed run {verb} step {progress.step}.")
         self.checkpointer = None if trains_nothing else checkpointer
 
         # 5. Put the saved state over whatever they did, and edited rates over that.
         checkpointer.load_weights(progress.step)
-        checkpointer.load(
-            "extra_weights", "stock_callbacks", "own_callbacks", "callback_attributes"
-        )
-        checkpointer.load(
-            "history", "layer_attributes", "record", "variables", "backend_state", "settings"
-        )
-        for one, _, rate in (
-            self._script.edited_rates(saved["settings"]) if saved["settings"] else ()
-        ):
-            self.display.say(
-                f"The learning rate of {one.name} is now {rate:g}, as the script says."
-            )
+        checkpointer.load("extra_weights", "variables", "backend_state", "layer_attributes")
+        checkpointer.load("stock_callbacks", "own_callbacks", "callback_attributes")
+        checkpointer.load("history", "record", "settings")
+        for one, _, rate in self._script.edited_rates(saved["settings"]):
+            say(f"The learning rate of {one.name} is now {rate:g}, as the script says.")
         model.stop_training = progress.stopped
 
         # 6. Bring each source back to its place. That may read it again, and it may call the model.
@@ -478,17 +422,17 @@ class Trainer:
         with preserved(changeable if any(source.uses_model() for source in sources) else []):
             checkpointer.load("validation")
             randomness.restore(generators)
-            checkpointer.load("training", "generators")
-        self.display.end()
+            checkpointer.load("training")
+        replayed = randomness.capture(training.feed.source.generators_ahead)
+        checkpointer.load("generators")
+        randomness.restore(replayed)  # When they were saved, reading ahead had moved these.
         self._deadline += time.monotonic() - started
         afresh = [end.name for source in sources for end in source.ends() if end.is_afresh]
         if afresh and self.cluster.is_chief:
             warn(f'With replay="none", the data starts afresh: {", ".join(afresh)}.')
 
-    def _compare(
-        self, saved: State | None, everything: list[tuple[Steps, State]], trains_nothing: bool
-    ) -> None:
-        """Refuses the script of another run, and warns of edits and of a call that trains nothing."""
+    def _compare(self, saved: State | None, everything: list[Any], trains_nothing: bool) -> None:
+        """Refuses the script of another run. Warns of edits, or of a call that trains nothing."""
         if saved and trains_nothing:
             compared = [] if self.arguments.checkpoint.replay == "none" else everything
             found = (steps.feed.source.begins_otherwise(state["data"]) for steps, state in compared)
@@ -498,39 +442,7 @@ class Trainer:
         if trains_nothing:
             warn(
                 f"This call trains nothing: the run in '{self.call.folder}' is finished, with "
-                f"{self.progress.step} steps and {self.progress.epoch} whole epochs, and is restored. "
-                "To train it further, raise `epochs` or `max_steps`. For a new run, choose another "
-                "folder."
+                f"{self.progress.step} steps and {self.progress.epoch} whole epochs, and is "
+                "restored. To train it further, raise `epochs` or `max_steps`. For a new run, "
+                "choose another folder."
             )
-
-    def _restore_validation(self, state: dict[Any, State]) -> None:
-        for steps, own in self.validation.with_states(
-            state
-        ):  # A budget's last epoch is closed again.
-            steps.restore(own, self._replay(is_needed=not self._is_finished()))
-
-    def _restore_training(self, state: State) -> None:
-        is_needed, source = (
-            not self._is_finished() and self._budget_left() > 0,
-            self.training.feed.source,
-        )
-        self.training.restore(state, self._replay(is_needed))
-        # A source that was read ahead has left these generators past the saved place.
-        is_in_place = not source.is_afresh and (is_needed or not source.must_replay(state["data"]))
-        self._replayed_generators = state["data"]["drawn_from"] if is_in_place else []
-
-    def _restore_generators(self, state: State) -> None:
-        randomness.restore(
-            {k: one for k, one in state.items() if k not in self._replayed_generators}
-        )
-
-    def _replay(self, is_needed: bool) -> Replay:
-        def begin(name: str, total: int) -> None:
-            self.display.say(f"Reading {total} batches of {name} again, without training.")
-            self.display.begin("Replaying", total)
-
-        def update(batches: int) -> None:
-            self.display.update(batches)
-            self.call.signals.deliver()
-
-        return Replay(self.arguments.checkpoint.replay if is_needed else "none", begin, update)

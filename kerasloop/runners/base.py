@@ -15,7 +15,7 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Context
 from kerasloop.data.batch import Batches, BatchSpec, Block
-from kerasloop.data.cluster import Cluster
+from kerasloop.data.feed import Cluster
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState, Traces
 from kerasloop.updates.variables import (
@@ -25,6 +25,7 @@ from kerasloop.updates.variables import (
     keeping_numbers,
     mark_built,
     preserved,
+    unwrapped,
     weights_and_optimizer_state,
 )
 from kerasloop.utils.checks import warn
@@ -49,10 +50,9 @@ class BlockLogs(NamedTuple):
     @classmethod
     def of_rows(cls, rows: list[dict[str, Any]]) -> "BlockLogs":
         """Python's `if` may give the steps other keys."""
-        keys = dict.fromkeys(k for row in rows for k in row if k.startswith((RECORDED, "loss")))
-        columns = {
-            key: [row.get(key, None if key == "loss" else math.nan) for row in rows] for key in keys
-        }
+        keys = dict.fromkeys(key for row in rows for key in row if key.startswith(RECORDED))
+        columns = {key: [row.get(key, math.nan) for row in rows] for key in keys}
+        columns["loss"] = [row.get("loss") for row in rows]
         return cls(len(rows), lambda index: _keras.pythonify_logs(rows[index]), columns)
 
     def logs(self, index: int) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class Runner:
 
     @classmethod
     def build_before_fit(cls, mixin: MixinState, iterator: Any) -> Any:
-        """Builds a model with updates for Keras's `fit`. Returns any batch that it read for that."""
+        """Builds a model with updates for Keras's `fit`. Returns any batch that it has read."""
         planner = mixin.updates().planner
         if planner.is_testing in planner.built_for_fit:
             return None
@@ -165,16 +165,23 @@ class Runner:
             _build(self._model, self._batch_at(block, 0), self._method, self.engine == "eager")
         _build_optimizer(self._model)
 
+    def refresh(self, block: Block, index: int = 0) -> None:
+        """Catches up with a new `compile`, or with a plain number that has changed."""
+        if (traces := self._mixin.traces_of(self._method)) is not self._traces:
+            self._begin_traces(block.view(index, 1))
+            self._traces = traces
+        traces.drop_if_outdated()
+
     def dry_run(self, block: Block) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
-        self._refresh(block, 0)
+        self.refresh(block)
         with preserved(self._variables()), keeping_numbers(self._model):
             self._step_eagerly(block.copy(0), 0)
 
     def start(self, batches: Batches, halts_on_nan: bool) -> Job:
         """Traces and compiles whatever is missing, and starts the steps on these batches."""
         self._begun = 0
-        self._refresh(batches.block, batches.start)
+        self.refresh(batches.block, batches.start)
         if self.runs_blocks:
             return self._start_block(batches, halts_on_nan)
         made = BlockLogs.of_rows([self._step_eagerly(batches.block, batches.start)])
@@ -224,20 +231,11 @@ class Runner:
 
     # Helpers
 
-    def _refresh(self, block: Block, index: int) -> Traces:
-        if (traces := self._mixin.traces_of(self._method)) is not self._traces:
-            self._begin_traces(block.view(index, 1))
-            self._traces = traces
-        traces.drop_if_outdated()
-        return traces
-
     def _measured(self, spec: BatchSpec, step: Callable[[], Any]) -> dict[str, Any]:
         """Calls or traces a step. Returns its logs, and any measures for the step record."""
         if self._checks_scaling:
-            self._checks_scaling, step = (
-                False,
-                functools.partial(_with_scaling_checked, self._model, step),
-            )
+            self._checks_scaling = False
+            step = functools.partial(_with_scaling_checked, self._model, step)
         with self._mixin.stepping_on(spec):
             if not self._record_steps:
                 return _flat_logs(step())
@@ -310,9 +308,7 @@ def _flat_logs(logs: Any) -> dict[str, Any]:
 
 def _with_scaling_checked(model: keras.Model, step: Callable[[], Any]) -> Any:
     """Watches a custom step for a loss that it forgets to scale."""
-    scalers = [
-        x for x in all_optimizers(model) if isinstance(x, keras.optimizers.LossScaleOptimizer)
-    ]
+    scalers = [one for one in all_optimizers(model) if unwrapped(one) is not one]
     called: list[Callable[..., Any]] = []
 
     def noted(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

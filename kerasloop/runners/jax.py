@@ -13,7 +13,7 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.backend.jax import assign, state_variables
 from kerasloop.data.batch import Batches, BatchSpec, Block
-from kerasloop.data.cluster import Cluster
+from kerasloop.data.feed import Cluster
 from kerasloop.mixin_state import MixinState
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
 from kerasloop.runners.jax_step import Placement, Step, TracedStep
@@ -72,7 +72,7 @@ class JaxRunner(Runner):
         return "eager" if jax.config.jax_disable_jit and not self._asked else super().engine
 
     def dry_run(self, block: Block) -> None:
-        self._refresh(block, 0)
+        self.refresh(block)
         if self.runs_python:
             self._called(block, 0)
         else:
@@ -104,8 +104,8 @@ class JaxRunner(Runner):
             counts, tables = zip(*jax.tree.map(np.asarray, results), strict=True)
             count = int(sum(counts))
             table = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *tables)
-            columns = {key: table[key] for key in traced.step.log_names}  # JAX has sorted them.
-            return BlockLogs(count, functools.partial(_row, table), columns)
+            keys = (key for key in traced.step.log_names if table[key] is not None)  # Not sorted.
+            return BlockLogs(count, functools.partial(_row, table), {k: table[k] for k in keys})
 
         return Job(stop - start, result, is_new)
 
@@ -165,10 +165,9 @@ class JaxRunner(Runner):
         """Returns on the device one batch's leaves, or with None all the block's columns."""
         if (inputs := block.tensors.get(index)) is None:
             self._refuse_strings(block)
-            columns = (
-                [_padded(c, block) for c in block.columns] if index is None else block.leaves(index)
-            )
-            inputs = [self._put(column, is_stacked=index is None) for column in columns]
+            padded = (_padded(column, block) for column in block.columns)
+            arrays = padded if index is None else block.leaves(index)
+            inputs = [self._put(array, is_stacked=index is None) for array in arrays]
         if index in (None, 0):  # The others are used once.
             block.tensors[index] = inputs
         return inputs
@@ -183,14 +182,15 @@ class JaxRunner(Runner):
         return jnp.asarray(array, array.dtype, device=sharding)
 
     def _end_of_usable(self, block: Block, start: int, stop: int) -> int:
-        """Returns where the batches end whose integers JAX can hold. Raises if the first is none."""
+        """Returns where the batches end whose integers JAX can hold, or refuses the first."""
         for column in block.columns:
             if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.itemsize > 4:
                 wide = column[start:stop]
                 if len(lost := np.argwhere(_narrowed(wide) != wide)) and not lost[0, 0]:
                     raise ValueError(
-                        f"The batches of {self._source.name} hold the integer {wide[*lost[0]]}, which "
-                        "JAX would cut to 32 bits. Make it smaller or drop it, or set `JAX_ENABLE_X64=1`."
+                        f"The batches of {self._source.name} hold the integer {wide[*lost[0]]}, "
+                        "which JAX would cut to 32 bits. Make it smaller or drop it, or set "
+                        "`JAX_ENABLE_X64=1`."
                     )
                 stop = start + int(lost[0, 0]) if len(lost) else stop
         return stop

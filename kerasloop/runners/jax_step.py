@@ -166,9 +166,7 @@ class Step:
             logs = {k: jax.tree.map(lambda x: getattr(x, "value", x), v) for k, v in logs.items()}
         self.log_names = list(logs)
         variables = flat(self._present_groups())
-        refuse_outsiders(
-            model, [*watch.assigned.values(), *watch.assigned_inside.values()], variables
-        )
+        refuse_outsiders(model, (watch.assigned | watch.assigned_inside).values(), variables)
         if watch.assigned:
             raise ValueError(
                 f"`{self._method}` assigns to {listed(v.path for v in watch.assigned.values())}, "
@@ -199,9 +197,7 @@ class Step:
 class TracedStep:
     """One trace of a step, and the compiled call that runs it on the batches of a block."""
 
-    def __init__(
-        self, step: Step, spec: BatchSpec, leaves: list[Any], placement: Placement
-    ) -> None:
+    def __init__(self, step: Step, spec: BatchSpec, leaves: Any, placement: Placement) -> None:
         self.step = step
         self._placement = placement
         self._capacity = spec.capacity
@@ -216,7 +212,7 @@ class TracedStep:
         self._shardings: tuple[Any, ...] = ()  # Of the step's `values`, on a mesh.
 
     def compile_once(self, inputs: list[Any], control: np.ndarray) -> bool:
-        """Returns whether it did. The new state gets the layouts of the old, and not XLA's choice."""
+        """Returns whether it did. The new state gets the layouts of the old, not XLA's choice."""
         if self._compiled is not None:
             return False
         options = {}

@@ -115,9 +115,7 @@ class TensorFlowRunner(Runner):
         held = _by_handle(known)
         if (traced := self._first_trace) is None:
             outside = (one for key, one in self._eager_handles.items() if key not in held)
-            return Effects(
-                [], [(_tf.variable_name(one), None) for one in outside], self._eager_random
-            )
+            return Effects([], [(_tf.variable_name(x), None) for x in outside], self._eager_random)
         graph, effects = traced.graph, Effects([], [], traced.analysis.stateful_random)
         read_only, used = set(map(id, _tf.read_only_inputs(graph))), _by_handle(graph.variables)
         # Captures are in the order of first use, in every process. `graph.variables` is a set.
@@ -152,9 +150,8 @@ class TensorFlowRunner(Runner):
         signature = self._shapes().add(block.spec)
         if self._engine != "graph":
             is_usual = signature is block.spec
-            self._decide(
-                self._traced(signature, block.spec, self._may_use_xla(is_usual)), batches, is_usual
-            )
+            traced = self._traced(signature, block.spec, self._may_use_xla(is_usual))
+            self._decide(traced, batches, is_usual)
         on_xla = self._engine == "xla"
         traced = self._traced(signature, block.spec, on_xla)
         if on_xla and not self._named:
@@ -163,9 +160,13 @@ class TensorFlowRunner(Runner):
         self._begun, self._looping = 1, (traced, start) if job.steps > 1 and not on_xla else None
 
         def result() -> BlockLogs:
-            # Another thread would not be in the caller's `tf.device`.
-            with tf.device(self._device) if self._device else contextlib.nullcontext():
-                return job.result()
+            try:  # Another thread would not be in the caller's `tf.device`.
+                with tf.device(self._device) if self._device else contextlib.nullcontext():
+                    return job.result()
+            except tf.errors.InvalidArgumentError:
+                if signature is not block.spec:  # Given the exact sizes, Keras names a wrong one.
+                    self._trace(block.spec, for_xla=False)
+                raise
 
         return job._replace(result=result)
 
@@ -218,11 +219,8 @@ class TensorFlowRunner(Runner):
 
     def _shapes(self) -> "ShapeHistory":
         histories = self._mixin.traces_of(self._method).shapes
-        if self._source.name not in histories:
-            histories[self._source.name] = ShapeHistory(
-                bool(self._strategy), self._source.is_distributed
-            )
-        return histories[self._source.name]
+        new = ShapeHistory(bool(self._strategy), self._source.is_distributed)
+        return histories.setdefault(self._source.name, new)
 
     def _traced(self, signature: BatchSpec, exact: BatchSpec, for_xla: bool) -> TracedStep:
         """Returns the trace for `signature`, or for the `exact` shapes if the step needs them."""
@@ -259,7 +257,7 @@ class TensorFlowRunner(Runner):
     def _read_options(self) -> None:
         """Finds the engine that the user has named, here or in `compile`."""
         model, named = self._model, None
-        # Keras keeps only its verdict. What the mixin did not see shows only if it differs from that.
+        # Keras keeps only its verdict. A value that the mixin did not see shows if it differs.
         is_stated = self._mixin.jit_compile not in (None, "auto")
         if self._asked:
             named = self._asked, f"engine={self._asked!r}"

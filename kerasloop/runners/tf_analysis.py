@@ -60,9 +60,8 @@ class Analysis:
         for operation, is_recurrent in _operations(graph, False):
             self._add(operation, is_recurrent)
         # On a CPU, XLA has its fast convolutions only outside any loop or branch.
-        self.suits_xla_loop = (
-            self.convolved <= _MOST_CONVOLVED * self.operations or has_accelerator()
-        )
+        is_light = self.convolved <= _MOST_CONVOLVED * self.operations
+        self.suits_xla_loop = is_light or has_accelerator()
 
     def _add(self, operation: tf.Operation, is_recurrent: bool) -> None:
         kind = operation.type

@@ -13,7 +13,7 @@ import tensorflow as tf
 from kerasloop import _keras, _tf
 from kerasloop.backend.base import Scope, Shard
 from kerasloop.data.batch import BatchSpec, Block, Leaders, Parts, bounds
-from kerasloop.data.cluster import Cluster
+from kerasloop.data.feed import Cluster
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.step import Replicas
@@ -86,14 +86,10 @@ class StrategyReplicas(Replicas):
             return self._totals(self._in_replicas(in_replica))
 
     def _in_replicas(self, function: Callable[[int], Any]) -> Any:
-        indices = self._strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group
-        )
+        indices = _replica_ids(self._strategy)
         return self._strategy.run(tf.autograph.experimental.do_not_convert(function), (indices,))
 
-    def _without_rows(
-        self, function: Callable[[Shard], Any], shard: Shard, layers: list[keras.Layer]
-    ) -> Any:
+    def _without_rows(self, function: Callable, shard: Shard, layers: list[keras.Layer]) -> Any:
         """Runs the replica, since others may wait for it. Returns zeros, and keeps these layers."""
         states = (state for layer in layers for state in _keras.never_trained_weights(layer))
         with self._uncounted([s for s in states if keras.backend.is_float_dtype(s.dtype)]):
@@ -140,6 +136,11 @@ class StrategyReplicas(Replicas):
                 return tf.identity(terms[index % len(terms)])
 
         return self._strategy.experimental_distribute_values_from_function(term)
+
+
+def _replica_ids(strategy: tf.distribute.Strategy) -> Any:
+    distribute = strategy.experimental_distribute_values_from_function
+    return distribute(lambda context: context.replica_id_in_sync_group)
 
 
 def _seed_of_replica(draw_seed: Callable[[Any], Any], seed: Any) -> Any:
@@ -261,9 +262,7 @@ class _Workers(Cluster):
 
     def __init__(self, strategy: tf.distribute.Strategy, size: int) -> None:
         super().__init__(strategy.num_replicas_in_sync)
-        ids = strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group
-        )
+        ids = _replica_ids(strategy)
         self.size = size
         self.rank = int(strategy.experimental_local_results(ids)[0]) * size // self.replicas
 
@@ -277,7 +276,7 @@ class _Workers(Cluster):
         with contextlib.suppress(tf.errors.OpError):
             self.all_gather(None)
 
-    def explain(self, error: BaseException) -> None:
+    def explain(self, error: BaseException | None) -> None:
         if not isinstance(error, tf.errors.OpError):
             return
         if isinstance(error, _PEER_ERRORS) or "collective" in error.message.lower():
@@ -331,9 +330,8 @@ def _packed(block: Block) -> tuple[Any, ...]:
             "The chief can send the other workers only tuples and dicts of arrays, and a batch "
             "holds another class. Use those, or pass a distributed dataset."
         )
-    columns = [
-        c[: block.size] if isinstance(c, np.ndarray) else [_plain(*c)] for c in block.columns
-    ]
+    used = (column[: block.size] for column in block.columns)
+    columns = [c if isinstance(c, np.ndarray) else list(map(_plain, c)) for c in used]
     nesting = unflatten(block.spec.structure, itertools.repeat(0))
     return nesting, columns, block.spec.leaders
 

@@ -14,8 +14,8 @@ from keras import ops
 from kerasloop import backend
 from kerasloop.backend.torch import TorchVariable
 from kerasloop.data.batch import OPAQUE, Batches, Block
-from kerasloop.data.cluster import Cluster
 from kerasloop.data.convert import is_finite
+from kerasloop.data.feed import Cluster
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
 from kerasloop.updates.variables import has_own_code, mark_built
 from kerasloop.utils.introspection import is_overridden
@@ -32,7 +32,7 @@ class TorchRunner(Runner):
 
     @classmethod
     def cluster_of(cls, model: keras.Model) -> Cluster:
-        # `torchrun` sets this. Without a process group, each process would train a model of its own.
+        # `torchrun` sets this. Without a process group, each process would train its own model.
         if (processes := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
             cause = f"as one of several PyTorch processes, which WORLD_SIZE={processes} announces"
         elif torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -47,7 +47,7 @@ class TorchRunner(Runner):
         )
 
     def dry_run(self, block: Block) -> None:
-        self._refresh(block, 0)
+        self.refresh(block)
         extra = backend.extra_state(self._model)
         with self._watching(undo=True):
             super().dry_run(block)
@@ -82,9 +82,7 @@ class TorchRunner(Runner):
             is_watched = self._watches_effects and not self._watch
             with self._watching() if is_watched else contextlib.nullcontext():
                 made.append(self._step_eagerly(block, index, step))
-            if halts_on_nan and not is_finite(
-                made[-1].get("loss")
-            ):  # Only this waits for the device.
+            if halts_on_nan and not is_finite(made[-1].get("loss")):  # It waits for the device.
                 break
             if self._stop_is_asked() and not was_stopped:  # By the step itself.
                 break
@@ -101,11 +99,8 @@ class TorchRunner(Runner):
             return {key: _kept(log) for key, log in self._measured(block.spec, step).items()}
 
     def _batch_at(self, block: Block, index: int) -> Any:
-        if not (
-            block.spec.stacks
-            or has_own_code(self._model)
-            or is_overridden(self._model, self._method)
-        ):
+        model = self._model
+        if not (block.spec.stacks or has_own_code(model) or is_overridden(model, self._method)):
             self._refuse_strings(block)
         # A copy has the same alignment wherever it was in its block, and so rounds alike.
         columns = _on_device(block)

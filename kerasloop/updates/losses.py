@@ -17,6 +17,8 @@ from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import patched, wrapped
 
+Logs = dict[str, Any]
+
 
 class Regularizers:
     """The penalties of some updates' variables, which each objective holds exactly once.
@@ -40,7 +42,7 @@ class Regularizers:
             stack.enter_context(wrapped([variable], _keras.REGULARIZER, note))
         return stack
 
-    def added_to(self, losses: dict[str, Any]) -> dict[str, Any]:
+    def added_to(self, losses: Logs) -> Logs:
         """Updates that were given one value still share one, and so their backward pass."""
         totals = {id(loss): loss for loss in losses.values()}
         for name, loss in losses.items():
@@ -86,10 +88,10 @@ class SharedLoss:
 class Evaluation(NamedTuple):
     """The result of a loss on one replica's rows."""
 
-    objectives: dict[str, Any]  # By update. Their sum over the replicas is the batch's loss.
+    objectives: Logs  # By update. Their sum over the replicas is the batch's loss.
     # What `record` needs of the loss's tensors. On JAX no closure can carry them out.
     outputs: Any
-    record: Callable[[Any], dict[str, Any]]  # Updates the metrics, and returns any logs it has.
+    record: Callable[[Any], Logs]  # Updates the metrics, and returns any logs it has.
 
 
 def compiled_evaluation(
@@ -100,7 +102,7 @@ def compiled_evaluation(
     compute = functools.partial(_keras.compiled_loss, model, x, y, y_pred, sample_weight, training)
     loss = compute() if shard.replicas == 1 else _among_replicas(model, compute, shard)
 
-    def record(outputs: Any) -> dict[str, Any]:
+    def record(outputs: Any) -> Logs:
         loss, y_pred = outputs
         _keras.loss_tracker(model).update_state(loss, sample_weight=rows_of(shard.data, None))
         return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
@@ -126,7 +128,7 @@ def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard
 
 def custom_losses(
     result: Any, names: list[str], update_names: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[Logs, Logs]:
     """Splits what a loss returned into the losses of `names` and what is only logged."""
     if not isinstance(result, Mapping):
         return dict.fromkeys(names, _scalar(result, names[0])), {}
@@ -147,6 +149,13 @@ def custom_losses(
             extras[key] = _loggable(value, key, names[0])
     scalars = {id(result[name]): _scalar(result[name], name) for name in names}
     return {name: scalars[id(result[name])] for name in names}, extras
+
+
+def first_entry(result: Any, name: str) -> str | None:
+    """Returns what is equal for two updates to which one loss gave the very same value."""
+    if not isinstance(result, Mapping):
+        return None
+    return next(key for key, value in result.items() if value is result[name])
 
 
 def _scalar(value: Any, name: str) -> Any:
@@ -178,11 +187,11 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
 
 def gradients(
     members: list[Member], evaluate: Callable[[], Evaluation]
-) -> tuple[Callable[[], dict[str, Any]], dict[str, Any], dict[str, list[Any]]]:
+) -> tuple[Callable[[], Logs], Logs, dict[str, list[Any]]]:
     """Returns what records the evaluation, and by update its objective and the scaled gradients."""
     record: Any = None
 
-    def scaled() -> tuple[dict[str, Any], Any]:
+    def scaled() -> tuple[Logs, Any]:
         nonlocal record
         objectives, outputs, record = evaluate()
         totals = {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}
@@ -204,8 +213,8 @@ class UpdateLogs:
     def __init__(self, model: keras.Model) -> None:
         self.trackers: dict[str, keras.metrics.Mean] = {}
         self._model = model
-        self._writers: dict[str, Any] = {}
-        self._losses: dict[str, Any] = {}  # The term of `loss` that each key logs.
+        self._writers: Logs = {}
+        self._losses: Logs = {}  # The term of `loss` that each key logs.
 
     def tracker(self, key: str, writer: Any, update: str, term: Any = None) -> keras.metrics.Mean:
         """Returns the mean called `key`, which only one loss, the `writer`, may feed.
@@ -226,9 +235,7 @@ class UpdateLogs:
             self._losses[key] = term
         return self.trackers[key]
 
-    def added_to(
-        self, results: dict[str, Any], trackers: list[keras.Metric], sums_losses: bool
-    ) -> dict[str, Any]:
+    def added_to(self, results: Logs, trackers: list[keras.Metric], sums_losses: bool) -> Logs:
         if clashes := [tracker.name for tracker in trackers if tracker.name in results]:
             raise ValueError(
                 f"Log names collide: {listed(clashes)} is logged by an update and by a metric of "

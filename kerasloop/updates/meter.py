@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from kerasloop.utils.wrapping import patched, wrapped
 
 LAYERS = "layers"
 NORM = "gradient_norm"
+_STATELESS_APPLY = inspect.signature(keras.Optimizer.stateless_apply)
 Measures = dict[str, Any]  # Float32 scalars, by their keys in `history.steps`.
 
 
@@ -120,21 +122,14 @@ class Meter:
         with self.not_listening():
             return apply(grads, variables)
 
-    def _stateless(
-        self,
-        name: str,
-        optimizer: Any,
-        apply: Any,
-        optimizer_variables: Any,
-        grads: Any,
-        trainable_variables: Any,
-    ) -> Any:
+    def _stateless(self, name: str, optimizer: Any, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        _, state, grads, _ = _STATELESS_APPLY.bind(optimizer, *args, **kwargs).args
         if self._listens:
             trained = _keras.trained_variables(optimizer)
-            with Scope(zip(optimizer.variables, optimizer_variables, strict=False)):
+            with Scope(zip(optimizer.variables, state, strict=False)):
                 self.add(self._of_update(name, optimizer, grads, trained))
         with self.not_listening():
-            return apply(optimizer_variables, grads, trainable_variables)
+            return apply(*args, **kwargs)
 
     def _can_leave(self) -> bool:
         """No tensor leaves a branch, a loop or an inner function. A replica has only its part."""

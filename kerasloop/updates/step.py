@@ -3,27 +3,24 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras import ops
 
 from kerasloop import _keras, backend
-from kerasloop.backend.base import Context, Scope, Shard
+from kerasloop.backend.base import Context, Shard
 from kerasloop.data.batch import Leaders, Parts, first_part
 from kerasloop.updates import losses
 from kerasloop.updates.group import has_group
-from kerasloop.updates.losses import Evaluation, FedMetrics, Member, SharedLoss, UpdateLogs
+from kerasloop.updates.losses import Evaluation, FedMetrics, Logs, Member, SharedLoss, UpdateLogs
 from kerasloop.updates.meter import Measures, Meter
 from kerasloop.updates.plan import Planner
 from kerasloop.updates.variables import (
     has_own_code,
-    keeping_numbers,
     mark_built,
-    preserved,
     refusing_changes,
-    step_variables,
     unwrapped,
 )
 from kerasloop.utils.wrapping import patched
@@ -32,7 +29,7 @@ from kerasloop.utils.wrapping import patched
 class Replicas:
     """The copies of the model that each take some rows of a batch.
 
-    This base is the one in which the step already runs: the only device, or one under Keras's `fit`.
+    This base is the one in which the step already runs: the only device, or one under `fit`.
     """
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
@@ -40,7 +37,7 @@ class Replicas:
         count = backend.replica_count()
         return function(Shard(data, count, 1 / count))
 
-    def metric_results(self, model: keras.Model) -> dict[str, Any]:
+    def metric_results(self, model: keras.Model) -> Logs:
         """Returns what the metrics say of all the rows so far."""
         return model.get_metrics_result()
 
@@ -56,7 +53,7 @@ class UpdateStep:
     """
 
     def __init__(self, model: keras.Model, meter: Meter) -> None:
-        self.planner = Planner(model, self._dry_run)
+        self.planner = Planner(model)
         self.logs = UpdateLogs(model)
         self.optimizer = model.optimizer
         self._model = model
@@ -76,15 +73,15 @@ class UpdateStep:
         plan = planner.for_testing if planner.is_testing else planner.for_training
         plan(_without_trailing_none(data))
 
-    def train(self, data: Any, replicas: Replicas = _SINGLE) -> dict[str, Any]:
+    def train(self, data: Any, replicas: Replicas = _SINGLE) -> Logs:
         with self.planner.testing(False):
             with self._watching(), self._meter.not_listening(), self._checking_numbers():
                 logs, plan = self._run_updates(_without_trailing_none(data), replicas)
             return self._final_logs(logs, plan, replicas)
 
-    def test(self, data: Any, replicas: Replicas = _SINGLE) -> dict[str, Any]:
+    def test(self, data: Any, replicas: Replicas = _SINGLE) -> Logs:
         data = _without_trailing_none(data)
-        logs: dict[str, Any] = {}
+        logs: Logs = {}
         with self.planner.testing():
             with self._watching(), self._checking_numbers():
                 for shared, names in (plan := self.planner.for_testing(first_part(data))):
@@ -100,7 +97,7 @@ class UpdateStep:
             metrics = [metric for metric in metrics if metric is not compiled]
         return self._fed.among(metrics) if self._is_reading else metrics
 
-    def results(self, read_metrics: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def results(self, read_metrics: Callable[[], Logs]) -> Logs:
         with patched(self, _is_reading=True) if self.planner.differ else contextlib.nullcontext():
             results = read_metrics()
         trackers = self._fed.among(self.logs.trackers.values())
@@ -127,14 +124,6 @@ class UpdateStep:
                 with backend.outside_step(self._model):
                     member.optimizer.build(member.variables)
 
-    def _dry_run(self, data: Any, plan: list[SharedLoss]) -> None:
-        """Finds a later update's faults before an earlier one has moved, as a trace would."""
-        with preserved(step_variables(self._model, self._metrics()).values()), Scope():
-            with self._watching(), keeping_numbers(self._model):
-                for shared in plan:
-                    self._train_shard(shared, True, Shard(data))
-            self._model.get_metrics_result()
-
     # Running
 
     def _metrics(self) -> list[keras.Metric]:
@@ -149,12 +138,10 @@ class UpdateStep:
             return refusing_changes(self._model)
         return contextlib.nullcontext()
 
-    def _run_updates(
-        self, data: Any, replicas: Replicas
-    ) -> tuple[dict[str, Any], list[SharedLoss]]:
+    def _run_updates(self, data: Any, replicas: Replicas) -> tuple[Logs, list[SharedLoss]]:
         plan = self.planner.for_training(first_part(data))
         self._build_optimizers(plan)
-        logs: dict[str, Any] = {}
+        logs: Logs = {}
         recorded: Any = False  # Whether the compiled metrics have seen this step's batch.
         for shared in plan:
             due = {member.name: self._is_due(member) for member in shared.members}
@@ -181,14 +168,14 @@ class UpdateStep:
         shared: SharedLoss,
         data: Any,
         replicas: Replicas,
-        due: dict[str, Any],
+        due: Logs,
         records: Any,
-        logs: dict[str, Any],
+        logs: Logs,
     ) -> Measures:
         """Adds to `logs`, and returns the measures as their means over the repeats."""
         meter, times = self._meter, shared.repeat
 
-        def once(records: Any, logs: dict[str, Any]) -> Measures:
+        def once(records: Any, logs: Logs) -> Measures:
             shard = functools.partial(self._train_shard, shared, records)
             with shared.regularizers.watching():
                 objectives, gradients, found = replicas.sum(shard, data)
@@ -221,24 +208,21 @@ class UpdateStep:
     def _apply(self, member: Member, loss: Any, gradients: list[Any]) -> Measures:
         measures = self._meter.measure(member, loss, gradients)
         inner = unwrapped(member.optimizer)
-        may_skip = member.after and (
-            inner is not member.optimizer or inner.gradient_accumulation_steps
-        )
+        may_skip = inner is not member.optimizer or inner.gradient_accumulation_steps
         # It counts neither a gradient that it accumulates nor one that overflowed.
-        count_if_moved = ops.add(inner.iterations, 1) if may_skip else None
+        count_if_moved = ops.add(inner.iterations, 1) if may_skip and member.after else None
         backend.apply(member.optimizer, gradients, member.variables)
         if member.after:
             _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
 
-    def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> dict[str, Any]:
+    def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> Logs:
         with backend.losses_of(self._model, shard):
             if self.planner.tests_only_metrics:
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(shard.data)
                 y_pred = _keras.forward(self._model, x, training=False)
-                return shard.weigh_logs(
-                    self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
-                )
+                logs = self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
+                return shard.weigh_logs(logs)
             _, outputs, record = self._evaluate(shared, names, shard, False)
             return shard.weigh_logs(record(outputs))
 
@@ -250,18 +234,12 @@ class UpdateStep:
         result = shared.loss(shard.data, training)
         values, extras = losses.custom_losses(result, names, self.planner.identities)
         values = shared.regularizers.added_to(values)
-        # Updates to which the loss gave the very same value have the same term.
-        entries = result if isinstance(result, Mapping) else dict.fromkeys(names, result)
-        firsts = {id(value): key for key, value in reversed(list(entries.items()))}
-        terms = {
-            name: (shared.identity, entries is result and firsts[id(entries[name])])
-            for name in names
-        }
+        terms = {name: (shared.identity, losses.first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
         means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]
         means += [tracker(key, update=names[0]) for key in extras]
 
-        def record(outputs: list[Any]) -> dict[str, Any]:
+        def record(outputs: list[Any]) -> Logs:
             for mean, value in zip(means, outputs, strict=True):
                 mean.update_state(value, sample_weight=losses.rows_of(shard.data, self._leaders))
             return {}
@@ -270,9 +248,7 @@ class UpdateStep:
         objectives = {name: weighed[id(loss)] for name, loss in values.items()}
         return Evaluation(objectives, [*values.values(), *extras.values()], record)
 
-    def _final_logs(
-        self, computed: dict[str, Any], plan: list[SharedLoss], replicas: Replicas
-    ) -> dict[str, Any]:
+    def _final_logs(self, computed: Logs, plan: list[SharedLoss], replicas: Replicas) -> Logs:
         """Returns what `compute_metrics` returned, unless that is partial or out of date."""
         is_plain = replicas is _SINGLE and not self.planner.differ
         if computed and is_plain and not any(shared.loss for shared in plan):

@@ -225,7 +225,7 @@ def numbers_of(model: keras.Model) -> Numbers:
 
 
 def changed_since(before: Numbers) -> list[tuple[keras.Layer, str, Any]]:
-    """Returns the attributes that have another value now, or that had none, with the earlier one."""
+    """Returns the attributes that have another value now, each with the earlier one."""
     return [
         (layer, name, old.get((name,), getattr(type(layer), name, None)))
         for layer, old in before.items()

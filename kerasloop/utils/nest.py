@@ -34,10 +34,8 @@ class _Record:
     static: Any = dataclasses.field(default=None, hash=False)
 
     def __call__(self, *items: Any) -> Any:
-        if rebuild := getattr(self.kind, "__tf_unflatten__", None):
-            return rebuild(self.static, items)
-        if rebuild := getattr(self.kind, "tree_unflatten", None):
-            return rebuild(self.static, items)
+        if hasattr(self.kind, "__tf_unflatten__"):
+            return self.kind.__tf_unflatten__(self.static, items)
         if isinstance(self.static, tuple):
             return self.kind(**dict(zip(self.static, items, strict=True)))
         return sys.modules["tensorflow"].nest.pack_sequence_as(self.static, [*items], True)
@@ -146,9 +144,6 @@ def _as_record(value: Any) -> tuple[_Record, Any] | None:
         return None
     if hasattr(kind, "__tf_flatten__"):
         static, items = value.__tf_flatten__()
-        return _Record(kind, static), items
-    if hasattr(kind, "tree_flatten"):
-        items, static = value.tree_flatten()[:2]
         return _Record(kind, static), items
     if tf and isinstance(value, tf.experimental.ExtensionType):
         spec = attribute(tf.type_spec_from_value(value), "_with_tensor_ranks_only")()

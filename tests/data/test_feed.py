@@ -397,8 +397,6 @@ def test_an_error_in_the_source_comes_as_itself_after_the_batches_before_it(tape
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"x": numbered(0)[0]}, r"one structure, but batch 3 of {} is {{'x': array}}"),
-        (numbered(0)[:1], r"batch 3 of {} is \(array,\) and .* were \(array, array\)"),
         ((numbered(0)[0], np.zeros((1, 1))), r"batch 3 of {} has 2 rows of inputs and \[1\]"),
         (([[1], [2, 3]], [0, 0]), "Cannot read batch 3 of {}"),
     ],

@@ -67,7 +67,7 @@ def test_ids_keep_their_digits(name):
     ids = HOLDING_IDS[name]()
     with user_warnings() as warned:
         found = [batches_from(data, *y)[0][0] for data, *y in [(ids, IDS), (iter([(ids,)]),)]]
-    assert [batch[:, :2].tolist() for batch in found] == [IDS.tolist()] * 2
+    assert [np.array(batch)[:, :2].tolist() for batch in found] == [IDS.tolist()] * 2
     assert warned == []
 
 

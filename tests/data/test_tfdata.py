@@ -5,7 +5,7 @@ import time
 import keras
 import numpy as np
 import pytest
-from helpers import AUTO_ENGINE, EAGER, Tape, constant_model, targets, user_warnings
+from helpers import AUTO_ENGINE, EAGER, Tape, constant_model, targets
 from rereading import ROWS, Augmenting, Reads, train
 
 tf = pytest.importorskip("tensorflow")
@@ -117,29 +117,3 @@ def test_skipping_leaves_the_later_order_of_a_pipeline_as_it_was(tmp_path, clock
     resumed = call(6, tmp_path)
     assert read.count == 15  # So passes were skipped.
     assert resumed == call(6, None)
-
-
-class Previewer(keras.callbacks.Callback):
-    def __init__(self, data):
-        super().__init__()
-        self.sample = data.take(1)
-
-    def on_epoch_end(self, epoch, logs=None):
-        next(iter(self.sample))
-
-
-def previewing_lambda(data):
-    return keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(data)))
-
-
-@pytest.mark.parametrize("shuffles", [True, False])
-@pytest.mark.parametrize("preview", [Previewer, previewing_lambda])
-def test_a_callback_that_draws_from_a_shuffled_set_gets_a_warning(tmp_path, preview, shuffles):
-    for epochs in (1, 2):
-        keras.utils.set_random_seed(0)
-        rows = tf.data.Dataset.from_tensor_slices(ROWS)
-        data = (rows.shuffle(9) if shuffles else rows).batch(2)
-        options = {"validation_data": data, "callbacks": [preview(data)], "checkpoint": tmp_path}
-        with user_warnings() as warned:
-            Tape().fit_custom(ROWS, epochs=epochs, **options, **EAGER)
-    assert ["holds the validation data" in text for text in warned] == [True] * shuffles

@@ -239,7 +239,7 @@ def test_each_member_has_a_new_order_in_each_of_its_passes(tape, shuffle):
 
 
 def test_arrays_that_restart_do_not_end_a_block(tape, monkeypatch):
-    from kerasloop.data.zip_source import ZipSource
+    from kerasloop.data.zip import ZipSource
 
     monkeypatch.setattr("kerasloop.loop.steps.BLOCK_SECONDS", 1e9)
     blocks, use = [], ZipSource.use

@@ -47,49 +47,12 @@ def test_each_bad_array_of_a_nested_batch_is_named():
     assert warning.endswith("holds infinity in x['age'] at [1, 1], and NaN in y at [2, 0].")
 
 
-class Root(layers.Layer):
-    """Its output is finite at 0, but its gradient is not."""
-
-    def call(self, x):
-        return ops.sqrt(ops.square(x))
-
-
-@pytest.mark.parametrize("engine", dict.fromkeys(["eager", AUTO_ENGINE]))
-def test_the_weights_that_went_first_are_named_though_the_block_spoils_them_all(engine):
-    """The large kernel is not watched. Its layer's bias stands in for it."""
-    x, gate = keras.Input((3,)), keras.Input((1,))
-    hidden = Root()(layers.Dense(100, name="early")(x) * gate)
-    model = kerasloop.mix_in(keras.Model([x, gate], layers.Dense(1, name="late")(hidden)))
-    model.compile("sgd", "mse")
-    gates = np.ones((len(X), 1), "float32")
-    gates[21] = 0
-    warning = warning_of(model, [X, gates], Y, engine=engine)
-    assert warning.startswith("The loss is not finite at batch 6 of epoch 1. That batch is finite.")
-    assert "just before batch 6 of epoch 1, were 'early/bias'. " in warning
-    assert all(np.isnan(weight).any() for weight in model.get_weights())
-
-
-def test_a_weight_that_was_nan_from_the_start_or_that_a_callback_spoils():
-    model = two_layers()
-    kernel = model.layers[1].kernel
-    spoiler = after_step(lambda step: step == 2 and kernel.assign(kernel * np.nan))
-    warning = warning_of(model, X, Y, callbacks=[spoiler], max_steps=5, **EAGER)
-    assert f"before batch 3 of epoch 1, were {kernel.path!r}. " in warning
-    model = two_layers()
-    model.layers[0].trainable = False
-    model.layers[0].bias.assign(np.full(4, np.nan))
-    warning = warning_of(model, X, Y, max_steps=1, **EAGER)
-    assert warning.endswith(f"before the first step: {model.layers[0].bias.path!r}.")
-
-
-def test_with_sound_weights_and_data_the_loss_itself_is_suspected():
+def test_with_sound_data_the_loss_itself_is_suspected():
     model = two_layers(loss=lambda y, y_pred: ops.log(y_pred + 100 + y))
-    model.layers[0].bias.assign([3, 0, 4, 0])
     y = Y.copy()
     y[1] = -1000
     warning = warning_of(model, X, y, max_steps=1, **EAGER)
-    assert "No weight was seen to overflow or turn NaN before it." in warning
-    assert "body/bias', of norm 5. Look for a rate that is too high, or for a log" in warning
+    assert "That batch is finite. Look for a rate that is too high, or for a log" in warning
 
 
 def test_one_bad_loss_inside_a_block_is_seen_in_a_later_epoch():

@@ -28,7 +28,6 @@ from helpers import (
     saves,
     scalars,
     two_layers,
-    user_warnings,
     values,
 )
 from keras import layers, ops
@@ -259,14 +258,10 @@ class Guided(kerasloop.CustomFitModel, native.CustomStep):
 def test_a_custom_step_shows_what_it_gives_to_the_optimizer_and_the_tracker(tracks):
     model, twin = Guided(), Guided()
     model.tracks = tracks
-    with user_warnings() as warned:
-        steps = model.fit_custom(X[:8], Y[:8], record_steps=True, **FIT).steps
+    steps = model.fit_custom(X[:8], Y[:8], record_steps=True, **FIT).steps
     expected = by_hand(twin.net, SGD(0.1), X[:8], Y[:8])
     keys = ["learning_rate", "gradient_norm"] + ["loss"] * tracks
     assert_close(steps, {key: expected[key] for key in keys})
-    assert [text.partition(", which")[0] for text in warned] == [
-        "`record_steps` leaves out 'loss'"
-    ] * (not tracks)
 
 
 def test_recording_does_not_pass_for_the_scaling_that_a_step_forgot():
@@ -278,8 +273,7 @@ def test_recording_does_not_pass_for_the_scaling_that_a_step_forgot():
 
 def test_a_step_that_hides_everything_still_trains():
     model = Tape()
-    with pytest.warns(UserWarning, match="leaves out 'loss', 'learning_rate', 'gradient_norm',"):
-        assert model.fit_custom(counting(3), record_steps=True, verbose=0).steps == {}
+    assert model.fit_custom(counting(3), record_steps=True, verbose=0).steps == {}
     assert model.trained() == [0, 1, 2]
 
 
@@ -301,12 +295,11 @@ def test_what_a_step_does_in_a_branch_is_left_out_of_a_trace_and_is_nan_in_pytho
     model, y = Branching(), np.repeat([[1.0], [-1], [1], [-1], [1]], 4, axis=0)
     model.compile(SGD(0.1), "mse")
     model(X), model.optimizer.build(model.trainable_weights)
-    with user_warnings() as warned:
-        steps = model.fit_custom(X[:20], y, record_steps=True, **FIT).steps
+    steps = model.fit_custom(X[:20], y, record_steps=True, **FIT).steps
     if BACKEND == "torch":
         assert_close(steps["learning_rate"], np.array([0.1, np.nan] * 2 + [0.1]), equal_nan=True)
     else:
-        assert (steps, ["leaves out 'loss', 'learning_rate'" in w for w in warned]) == ({}, [True])
+        assert steps == {}
 
 
 # Checkpoints

@@ -77,9 +77,13 @@ def test_reading_counts_only_where_the_steps_wait_for_it(clock, monkeypatch, is_
     submit = ThreadPoolExecutor.submit
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: pools.append(a[0]) or submit(*a))
 
+    def wait_in_second_step():
+        if next(steps) == 1 and is_hidden:
+            is_read.wait(60)
+
     class Waiting(Tape):
         def step(self, data):
-            call_in_step(lambda: next(steps) == 1 and is_hidden and is_read.wait(60))
+            call_in_step(wait_in_second_step)
             return super().step(data)
 
     def batches():

@@ -89,4 +89,4 @@ def test_disable_traceback_filtering_shows_them():
         error = failure(two_layers().fit_custom, counting(1), **EAGER)
     finally:
         keras.config.enable_traceback_filtering()
-    assert np.isin(["fit_custom", "run_block"], [frame.name for frame in frames_of(error)]).all()
+    assert np.isin(["fit_custom", "_train_block"], [frame.name for frame in frames_of(error)]).all()

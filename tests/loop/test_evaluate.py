@@ -156,7 +156,7 @@ def test_an_overridden_evaluate_is_warned_of_once_unless_it_makes_the_call():
     with user_warnings() as warned:
         model.evaluate_custom(X, **EAGER)
         model.evaluate_custom(X, **EAGER)
-    assert ["your `evaluate`" in message for message in warned] == [True]
+    assert ["`Own.evaluate`" in message for message in warned] == [True]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from helpers import (
     ENGINES,
     Calls,
     assert_close,
+    only_on,
     portable,
     regression,
     seed_everything,
@@ -37,8 +38,8 @@ def refusal(model, *data, **options):
 def test_a_set_of_other_shapes_is_refused_by_name_and_the_model_stays_usable(engine):
     model, sets = two_layers(metrics=["mae"]), {"good": (X, Y), "bad": (X[:8, :2], Y[:8])}
     assert refusal(model, X, Y, validation_data=sets, engine=engine).startswith(
-        "The model cannot take the validation set 'bad', whose batches are (float32[8, 2], "
-        "float32[8, 1]). Those of the training data are (float32[24, 3], float32[24, 1]).\n"
+        "The model cannot take the validation set 'bad', whose batches are x: float32[8, 2], y: "
+        "float32[8, 1]. Those of the training data are x: float32[24, 3], y: float32[24, 1].\n"
     )
     options = {"validation_data": (X, Y), "shuffle": False, "engine": engine, "verbose": 0}
     assert_close(*(one.fit_custom(X, Y, **options) for one in (model, two_layers(metrics=["mae"]))))
@@ -51,11 +52,14 @@ def test_so_are_missing_targets_and_wrong_targets_or_weights(held):
     refusal(model, X, WIDE, validation_data=held)
 
 
+@only_on("tensorflow", "jax")  # Only a trace takes zeros for any values.
 def test_a_dataset_is_judged_by_its_spec_and_not_read():
     tf, opened = pytest.importorskip("tensorflow"), []
     specs = tf.TensorSpec((None, 5)), tf.TensorSpec((None, 1))
     lazy = tf.data.Dataset.from_generator(lambda: opened.append(1), output_signature=specs)
-    assert "(float32[24, 5], float32[24, 1])" in refusal(two_layers(), X, Y, validation_data=lazy)
+    assert "x: float32[24, 5], y: float32[24, 1]" in refusal(
+        two_layers(), X, Y, validation_data=lazy
+    )
     unbatched = tf.data.Dataset.from_tensor_slices((X, Y))
     refusal(two_layers(), X, Y, validation_data=unbatched)
     assert opened == []

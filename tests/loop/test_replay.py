@@ -64,8 +64,8 @@ def test_a_slow_source_is_read_again_for_one_pass(tmp_path, clock, make, to_skip
     assert resumed == train(make, read, None, **options)
 
 
-def test_the_time_spent_reading_adds_up_over_calls_and_sets(tmp_path, clock):
-    read, counts = Reads(clock, 0.22), []
+def test_the_time_spent_reading_a_source_adds_up_over_calls(tmp_path, clock):
+    read, counts = Reads(clock, 0.44), []
 
     def call(epochs, folder):
         options = {"validation_data": Augmenting(read), "epochs": epochs}
@@ -151,23 +151,14 @@ def test_arrays_go_on_exactly_whatever_replay_says(tmp_path, clock, replay):
     assert resumed == train(lambda _: ROWS, read, None, epochs=3, **options)
 
 
-def test_a_call_trains_for_half_of_its_time_however_long_the_replay_took(tmp_path, clock):
+def test_a_replay_takes_nothing_from_max_time(tmp_path, clock):
     read, found = Reads(clock, 1), []
     options = {"steps_per_epoch": 100, "max_time": 10, "max_block_steps": 1}
     for _ in range(3):
         trained, _, warned = train(lambda read: map(read, counting()), read, tmp_path, **options)
-        found.append((len(trained), ["overruns its `max_time`" in text for text in warned]))
-    assert found == [(10, []), (16, [True]), (22, [True])]
-    assert trained == list(range(22))
-
-
-def test_a_short_replay_counts_towards_the_time(tmp_path, clock):
-    def call(seconds):
-        options = {"steps_per_epoch": 100, "max_time": seconds, "max_block_steps": 1}
-        return train(lambda read: map(read, counting()), Reads(clock, 1), tmp_path, **options)
-
-    call(3)
-    assert call(10) == (list(range(10)), {}, [])
+        found.append((len(trained), warned))
+    assert found == [(10, []), (19, []), (28, [])]  # A resume's first batch only shows the shapes.
+    assert trained == list(range(28))
 
 
 # Sources with a state

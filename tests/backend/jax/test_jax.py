@@ -145,16 +145,13 @@ def test_steps_that_are_queued_one_by_one_log_and_stop_as_in_fit(halts):
     assert_close(*seen.values(), equal_nan=True)
 
 
-@pytest.mark.parametrize(("shapes", "warnings"), [(3, 0), (8, 1)])
-def test_shapes_that_keep_compiling_get_one_warning(shapes, warnings):
+def test_batches_of_several_shapes_each_get_their_steps():
     def batches():
-        return (np.full((2, 1 + index % shapes), index) for index in range(20))
+        return (np.full((2, 1 + index % 3), index) for index in range(20))
 
     model = Tape()
-    with user_warnings() as warned:
-        model.fit_custom(batches, validation_data=batches, epochs=2, verbose=0)
+    model.fit_custom(batches, validation_data=batches, epochs=2, verbose=0)
     assert model.trained() == list(range(20)) * 2
-    assert ["compiles the step again" in text for text in warned] == [True] * warnings
 
 
 def test_the_state_is_donated_even_if_two_variables_hold_one_array():

@@ -20,7 +20,6 @@ from helpers import (
     regression,
     run_isolated,
     two_layers,
-    user_warnings,
 )
 from keras import layers
 from keras.optimizers import SGD, Adam
@@ -127,15 +126,6 @@ def test_the_state_keeps_its_layout_and_each_device_gets_only_its_rows(kind, ker
     assert set(seen) == {(2, 1) if kind == "data" else (4, 1), (7, 1)}
     like_kernel = [v for v in model.variables + model.optimizer.variables if v.shape == (3, 4)]
     assert [shard_shapes(v.value) for v in like_kernel] == [[kernel] * 4] * 3
-
-
-def test_a_batch_size_that_never_divides_warns_and_a_short_last_batch_does_not():
-    with meshed("data"), user_warnings() as warned:
-        two_layers().fit_custom(X[:6], Y[:6], 4, verbose=0)
-        two_layers().fit_custom(X[:12], Y[:12], 6, verbose=0)
-    assert [text[:55] for text in warned] == [
-        "The 6 rows of a batch do not divide among 4 replicas, s"
-    ]
 
 
 def test_a_block_on_a_mesh_is_one_call_of_many_steps():

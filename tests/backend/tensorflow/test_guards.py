@@ -72,26 +72,25 @@ def test_what_the_graph_refuses_is_an_error(name, through_weight):
 
 SEEDS = keras.random.SeedGenerator(0)
 INDICES = {
-    "argmax": (lambda m, n: tf.argmax(m.rows[:, 0]), "xla"),
-    "argmax of more": (lambda m, n: tf.argmax(tf.concat([m.rows[:, 0], [0.0]], 0)), "graph"),
-    "remainder": (lambda m, n: n % 4, "xla"),
-    "remainder of more": (lambda m, n: n % 5, "graph"),
-    "clipped": (lambda m, n: tf.clip_by_value(n, 0, 1) * 2 + 1, "xla"),
-    "clipped too little": (lambda m, n: tf.clip_by_value(n, 0, 2) * 2, "graph"),
-    "clipped before NaN is cast": (
-        lambda m, n: tf.cast(tf.clip_by_value(m.rows[0, 0], 0, 3), "int32"),
-        "graph",
-    ),
-    "random": (lambda m, n: keras.random.randint((), 0, 4, seed=SEEDS), "xla"),
-    "random of more": (lambda m, n: keras.random.randint((), 0, 5, seed=1) * 0 + n, "graph"),
+    "a constant": (lambda m, n: 3, "xla"),
+    "the weights": (lambda m, n: tf.argmax(m.rows[:, 0]), "graph"),
+    "the batch and a weight": (lambda m, n: n % 4, "graph"),
+    "a seed": (lambda m, n: keras.random.randint((), 0, 4, seed=SEEDS), "graph"),
 }
 
 
 @pytest.mark.parametrize("name", INDICES)
-def test_an_index_that_is_in_range_whatever_the_weights_needs_no_check(name):
+def test_an_index_that_does_not_follow_from_the_batch_takes_the_graph(name):
     index, engine = INDICES[name]
     model = Applying(lambda m, n: tf.gather(TABLE, index(m, n)), through_weight=True)
     assert model.fit_custom(np.ones((1, 1), "int32"), verbose=0).engine == engine
+
+
+def test_a_run_that_began_on_xla_with_such_an_index_goes_on_there(tmp_path):
+    for epochs, engine in [(1, "xla"), (2, "auto")]:
+        model = Applying(lambda m, n: tf.gather(TABLE, n % 4), through_weight=True)
+        options = {"epochs": epochs, "engine": engine, "checkpoint": tmp_path, "verbose": 0}
+        assert model.fit_custom(np.ones((1, 1), "int32"), **options).engine == "xla"
 
 
 @pytest.mark.slow

@@ -147,8 +147,8 @@ def test_calls_on_data_of_twenty_sizes_do_not_trace_for_each(vary):
         batch_size = 32 if vary == "last batch" else 128
         engines.add(model.fit_custom(x, batch_size=batch_size, verbose=0).engine)
     assert int(model.count) == (80 if vary == "last batch" else 20)
-    assert len(shapes) <= 3
-    assert vary != "last batch" or engines == {"xla"}
+    assert len(shapes) <= 4  # Three exact sizes, and one for all others.
+    assert engines == {"xla", "graph"}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -182,5 +182,5 @@ def test_a_train_function_of_the_users_own_is_warned_of():
         def make_train_function(self, force=False):
             return super().make_train_function(force)
 
-    with pytest.warns(UserWarning, match="does not run the function that your `make_train_f"):
+    with pytest.warns(UserWarning, match="does not run `Wrapping.make_train_f"):
         Wrapping().fit_custom(X, engine="eager", verbose=0)
