@@ -5,6 +5,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # The tests themselves run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Its pool would outlive the test.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")  # If there is a cache.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For a mesh. Other tests use the first.
 
 import contextlib

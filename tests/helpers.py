@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 
+import forking
 import keras
 import numpy as np
 import pytest
@@ -327,12 +328,16 @@ def child_environment(**variables):
 
 
 def run_python(*arguments, cwd=None, prefix=(), **variables):
-    command = [*prefix, sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, env=child_environment(**variables), cwd=cwd, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+    """Returns the output of a new process. Only one with settings of its own imports Keras."""
+    arguments = list(map(str, arguments))
+    if prefix or variables or arguments[0] == "-W":
+        command, environment = [*prefix, sys.executable, *arguments], child_environment(**variables)
+        done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+        code, output, errors = done.returncode, done.stdout, done.stderr
+    else:
+        code, output, errors = forking.run(arguments, cwd)
+    assert code == 0, errors[-3000:]
+    return output
 
 
 @functools.cache

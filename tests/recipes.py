@@ -342,6 +342,7 @@ def expected(recipe):
 
 
 @functools.cache
+@functools.cache
 def results():
     found = {}
     for recipe in RECIPES:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -158,8 +159,11 @@ def train(case, scope=contextlib.nullcontext, inside=False):
     return {"weights": [w.tolist() for w in model.get_weights()], "history": logs}
 
 
+on_one_device = functools.cache(train)
+
+
 def assert_like_one_device(found, case):
-    alone = train(case)
+    alone = on_one_device(case)
     with noted(f"In the case {case.__name__}."):
         assert_close(found["weights"], alone["weights"], 1e-6 if case is uneven else 1e-5)
         assert_close(found["history"], alone["history"])

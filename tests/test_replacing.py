@@ -4,9 +4,8 @@ import copy
 import functools
 import inspect
 import pickle
-import subprocess
-import sys
 
+import forking
 import keras
 import numpy as np
 import pytest
@@ -216,8 +215,30 @@ def test_scikit_learn_cross_validates_as_with_fit():
 def test_loading_several_optimizers_before_the_import_says_to_import_kerasloop(tmp_path):
     two_layers(optimizer={"body": "adam", "head": "sgd"}).save(tmp_path / "model.keras")
     script = "import keras; keras.models.load_model('model.keras', compile=False)"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
-    )
-    headline = done.stderr.strip().splitlines()[-1].partition("Full object config")[0]
+    errors = forking.run(["-c", script], tmp_path)[2]
+    headline = errors.strip().splitlines()[-1].partition("Full object config")[0]
     assert "import kerasloop first" in headline
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "callbacks.for_optimizer.ForOptimizer",
+        "callbacks.reset_states.ResetStates",
+        "callbacks.wrappers.ModelView",
+        "checkpoint.options.Checkpoint",
+        "data.zip.Zip",
+        "diagnostics.plots.plot_history",
+        "diagnostics.rate_sweep.RateSweep",
+        "mixing._unpickle",
+        "model.CustomFitModel",
+        "replacing._unpickle",
+        "updates.grad.grad",
+        "updates.group.OptimizerGroup",
+        "updates.ownership.WeightAt",
+        "updates.update.Update",
+    ],
+)
+def test_what_released_pickles_name_is_still_there(name):
+    module, _, attribute = f"kerasloop.{name}".rpartition(".")
+    assert pickle.loads(f"c{module}\n{attribute}\n.".encode()).__module__ == module

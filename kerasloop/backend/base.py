@@ -150,6 +150,11 @@ def current_trace() -> Any:
     return None
 
 
+def is_eager(model: keras.Model) -> bool:
+    """Tells whether an assignment now takes effect at once, on one device."""
+    return True
+
+
 # Variables
 
 

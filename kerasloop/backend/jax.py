@@ -190,6 +190,10 @@ def current_trace() -> Any:
     return getattr(jax.extend.core if hasattr(jax.extend.core, name) else jax.core, name)()
 
 
+def is_eager(model: keras.Model) -> bool:
+    return False  # Even without a trace, nothing moves until the whole step has run.
+
+
 def is_tracing() -> bool:
     return isinstance(jnp.zeros(()), jax.core.Tracer)
 

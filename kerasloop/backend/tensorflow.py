@@ -72,6 +72,10 @@ def replica_count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def is_eager(model: keras.Model) -> bool:
+    return tf.executing_eagerly() and _tf.strategy_of(model) is None
+
+
 def is_tracing() -> bool:
     return not tf.executing_eagerly()
 

@@ -40,7 +40,7 @@ class Checkpoint:
             last save.
         keep: How many of the newest checkpoints to keep.
         replay: What a resume does with a source that cannot save its position. `"all"` reads
-            everything again. `"auto"` does too if the run has spent under 10 s reading, and
+            everything again. `"auto"` does too if the run has spent under 10 s reading it, and
             otherwise reads only the pass of the last trained batch. `"none"` starts it afresh.
     """
 

@@ -13,7 +13,6 @@ from kerasloop.data.batch import (
     Batches,
     BatchSpec,
     Block,
-    Parts,
     has_parts,
     joined_parts,
     split_parts,
@@ -109,8 +108,8 @@ class Feed:
         # A KerasHub task's `preprocess` may move seeds, so it runs just before each step.
         self.preprocesses = preprocess is not None
         self._cluster = cluster
-        self._transforms = transforms
-        self._preprocess = preprocess
+        first = [functools.partial(self._preprocessed, preprocess)] if preprocess else []
+        self._transforms: list[Transform] = [*first, *transforms]
         self._queue: collections.deque[Block] = collections.deque()
         self._offset = 0  # Batches used of the first block.
         self._wraps = False
@@ -225,21 +224,28 @@ class Feed:
         self.source.end_pass()
 
     def _prepared(self, block: Block) -> Block:
-        if self._preprocess:
-            leaves: list[Any] = []
-            try:
-                raw = unflatten(block.spec.structure, iter(block.leaves(0)))
-                structure = flatten(_each_batch(self._preprocess, raw, self.source), leaves)
-            except Exception as error:
-                error.add_note(f"Raised while preprocessing {self.source.name}.")
-                raise
-            leaves = list(map(as_leaf, leaves))
-            alone = Block.of(BatchSpec.of(structure, leaves), leaves)
-            block = alone.view(0, 1, most_batches=2, leaders=block.spec.leaders)
         for transform in self._transforms:
             parts = list(map(transform, split_parts(block)))
             block = joined_parts(parts) if has_parts(block.spec) else parts[0]
         return block
+
+    def _preprocessed(self, preprocess: Callable[[Any], Any], block: Block) -> Block:
+        """Returns the first batch alone, in a block that needs little padding."""
+
+        def each(batch: Any, source: Source) -> Any:
+            by_member = {key: each(batch[key], one) for key, one in source.members.items()}
+            return by_member or preprocess(batch)
+
+        leaves: list[Any] = []
+        try:
+            raw = unflatten(block.spec.structure, iter(block.leaves(0)))
+            structure = flatten(each(raw, self.source), leaves)
+        except Exception as error:
+            error.add_note(f"Raised while preprocessing {self.source.name}.")
+            raise
+        leaves = list(map(as_leaf, leaves))
+        alone = Block.of(BatchSpec.of(structure, leaves), leaves)
+        return alone.view(0, 1, most_batches=2, leaders=block.spec.leaders)
 
 
 class BroadcastFeed(Feed):
@@ -365,12 +371,3 @@ def _shares_arrays(source: Source, cluster: Cluster) -> bool:
     if isinstance(source, ArraySource):
         source.split(cluster.replicas, cluster.local_replicas)
     return is_arrays
-
-
-def _each_batch(function: Callable[[Any], Any], batch: Any, source: Source) -> Any:
-    """Applies a function to each replica's part, or to the batch of each member of a `Zip`."""
-    if isinstance(batch, Parts):
-        return Parts(batch.total_rows, *map(function, batch.batches))
-    if source.members:
-        return {key: _each_batch(function, batch[key], one) for key, one in source.members.items()}
-    return function(batch)

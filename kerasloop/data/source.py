@@ -238,7 +238,8 @@ class Table:
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {name}: {error}") from error
         sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]
-        if isinstance(x, list) and y is None and reading.model.loss and not reading.has_custom_loss:
+        needs_targets = reading.model.loss and not (reading.has_custom_loss or reading.is_task)
+        if isinstance(x, list) and y is None and needs_targets:
             raise ValueError(f"The loss needs targets, and {name} has none. {LIST_OF_BATCHES}")
         if len(set(sizes)) != 1 or sizes[0] is None:
             raise ValueError(

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from kerasloop import _keras
@@ -14,6 +14,7 @@ from kerasloop.data.opening import open_set
 from kerasloop.data.source import Reading, Source
 from kerasloop.loop.steps import Call, Steps
 from kerasloop.runners import runner_class
+from kerasloop.runners.base import RECORDED
 from kerasloop.updates.losses import Logs
 from kerasloop.utils.checks import warn
 from kerasloop.utils.codec import State
@@ -100,13 +101,21 @@ class Validation:
             call.mixin.check_testable()
 
     def check(self, training: Steps, batches: Batches) -> None:
-        """Refuses a set that is known not to suit the model. Call it before the first step."""
-        if self.sets and not training.feed.source.is_distributed:  # Or the workers' specs differ.
-            with contextlib.suppress(Exception):  # Training builds first, and raises in its turn.
-                training.runner.refresh(batches.block, batches.start)
-            with self._call.stopwatch.timing("validation"):
-                for one in self.sets.values():
-                    one.check(split_parts(batches.block)[0].spec)
+        """Refuses a set that is known not to suit the model. Call it before the first step.
+
+        With a distributed dataset, the workers might not agree on which sets to try.
+        """
+        stopwatch, names = self._call.stopwatch, []
+        with contextlib.suppress(Exception), stopwatch.timing("compiling"):  # The step raises too.
+            names = training.runner.log_names(batches.block, batches.start) if self.sets else []
+        self.check_names([name for name in names if not name.startswith(RECORDED)])
+        for one in () if training.feed.source.is_distributed else self.sets.values():
+            with stopwatch.timing("validation"):
+                one.check(split_parts(batches.block)[0].spec)
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """Refuses names that would collide if every set logs what training does."""
+        self._named(dict.fromkeys(self.names, dict.fromkeys(names)))
 
     def run(self, epoch: int, save: Callable[[], None]) -> Logs:
         """Returns the logs of the sets that are due. A signal is let through after a `save`."""
@@ -125,9 +134,9 @@ class Validation:
                     f"No batch is left in {feed.source.name}, so it is no longer validated. "
                     "Pass a function that returns a new iterator each time."
                 )
-        return self.named(results)
+        return self._named(results)
 
-    def named(self, results: Mapping[SetName, Logs]) -> Logs:
+    def _named(self, results: Mapping[SetName, Logs]) -> Logs:
         def prefixes(name: SetName) -> list[str]:
             return ["val_"] * (name == self.names[0]) + [f"val_{name}_"] * (name is not None)
 

@@ -219,8 +219,8 @@ class Trainer:
         if self._is_first_block:
             self.validation.check(training, batches)
         made = training.run(batches, first, hooks)
-        if self._is_first_block:  # Names would collide if every set logs what training does.
-            self.validation.named(dict.fromkeys(self.validation.names, training.logs))
+        if self._is_first_block:
+            self.validation.check_names(training.logs)
         if self.arguments.record_steps:
             self._record(made)
         self._divergence.look(batches, made.columns.get("loss", []), progress.epoch, first)

@@ -165,23 +165,21 @@ class Runner:
             _build(self._model, self._batch_at(block, 0), self._method, self.engine == "eager")
         _build_optimizer(self._model)
 
-    def refresh(self, block: Block, index: int = 0) -> None:
-        """Catches up with a new `compile`, or with a plain number that has changed."""
-        if (traces := self._mixin.traces_of(self._method)) is not self._traces:
-            self._begin_traces(block.view(index, 1))
-            self._traces = traces
-        traces.drop_if_outdated()
-
     def dry_run(self, block: Block) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
-        self.refresh(block)
+        self._refresh(block)
         with preserved(self._variables()), keeping_numbers(self._model):
             self._step_eagerly(block.copy(0), 0)
+
+    def log_names(self, block: Block, index: int) -> list[str]:
+        """Prepares the step for that batch. Returns the names of its logs, if it is traced."""
+        self._refresh(block, index)
+        return [] if self.runs_python else self._traced_names(block, index)
 
     def start(self, batches: Batches, halts_on_nan: bool) -> Job:
         """Traces and compiles whatever is missing, and starts the steps on these batches."""
         self._begun = 0
-        self.refresh(batches.block, batches.start)
+        self._refresh(batches.block, batches.start)
         if self.runs_blocks:
             return self._start_block(batches, halts_on_nan)
         made = BlockLogs.of_rows([self._step_eagerly(batches.block, batches.start)])
@@ -224,12 +222,22 @@ class Runner:
     def _start_block(self, batches: Batches, halts_on_nan: bool) -> Job:
         raise NotImplementedError
 
+    def _traced_names(self, block: Block, index: int) -> list[str]:
+        raise NotImplementedError
+
     def _begin_traces(self, block: Block) -> None:
         """Builds what a new `compile` has left unbuilt."""
         self.build(block)
         logger.info("%s runs on the %s engine.", self._method, self.engine)
 
     # Helpers
+
+    def _refresh(self, block: Block, index: int = 0) -> None:
+        """Catches up with a new `compile`, or with a plain number that has changed."""
+        if (traces := self._mixin.traces_of(self._method)) is not self._traces:
+            self._begin_traces(block.view(index, 1))
+            self._traces = traces
+        traces.drop_if_outdated()
 
     def _measured(self, spec: BatchSpec, step: Callable[[], Any]) -> dict[str, Any]:
         """Calls or traces a step. Returns its logs, and any measures for the step record."""

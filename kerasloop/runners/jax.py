@@ -72,7 +72,7 @@ class JaxRunner(Runner):
         return "eager" if jax.config.jax_disable_jit and not self._asked else super().engine
 
     def dry_run(self, block: Block) -> None:
-        self.refresh(block)
+        self._refresh(block)
         if self.runs_python:
             self._called(block, 0)
         else:
@@ -108,6 +108,9 @@ class JaxRunner(Runner):
             return BlockLogs(count, functools.partial(_row, table), {k: table[k] for k in keys})
 
         return Job(stop - start, result, is_new)
+
+    def _traced_names(self, block: Block, index: int) -> list[str]:
+        return self._trace(block, index).step.log_names
 
     def _step_eagerly(self, block: Block, index: int) -> dict[str, Any]:
         self._end_of_usable(block, index, index + 1)

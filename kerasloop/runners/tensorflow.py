@@ -170,6 +170,10 @@ class TensorFlowRunner(Runner):
 
         return job._replace(result=result)
 
+    def _traced_names(self, block: Block, index: int) -> list[str]:
+        signature = self._shapes().add(block.spec)
+        return self._traced(signature, block.spec, self._may_use_xla(signature is block.spec)).names
+
     def _step_eagerly(self, block: Block, index: int) -> dict[str, Any]:
         step = functools.partial(self._step, self._batch_at(block, index))
         watches, self._watches_effects, self._begun = self._watches_effects, False, 1

@@ -25,7 +25,7 @@ class TracedStep:
     """One trace of a step, and the loops that call it."""
 
     def __init__(self, step: Callable[[Any], Any], signature: BatchSpec, for_xla: bool) -> None:
-        self._names: list[str] = []  # Of the logs that are single numbers.
+        self.names: list[str] = []  # Of the logs that are single numbers.
         self._signature = signature
         self._specs = list(map(type_spec, signature.shapes, signature.dtypes))
         self._loops: dict[bool, Any] = {}  # By whether they are for XLA.
@@ -40,8 +40,8 @@ class TracedStep:
                 logs = step(unflatten(signature.structure, iter(leaves)))
             with probing():
                 logs = tf.nest.map_structure(as_tensor, logs)
-                self._names = [key for key, value in logs.items() if _is_number(value)]
-                numbers = [tf.cast(logs.pop(key), tf.float64) for key in self._names]
+                self.names = [key for key, value in logs.items() if _is_number(value)]
+                numbers = [tf.cast(logs.pop(key), tf.float64) for key in self.names]
                 return tf.stack(numbers) if numbers else tf.zeros(0, tf.float64), logs
 
         # As in `fit`, `tf.function` throws away a trace that made variables, and traces again.
@@ -126,10 +126,10 @@ class TracedStep:
         """`others` are the last step's logs that are no single number."""
 
         def row(step: int) -> dict[str, Any]:
-            numbers = dict(zip(self._names, rows[step].tolist(), strict=True))
+            numbers = dict(zip(self.names, rows[step].tolist(), strict=True))
             return _keras.pythonify_logs(numbers | others) if others else numbers
 
-        columns = {"loss": [others.get("loss")]} | dict(zip(self._names, rows.T, strict=True))
+        columns = {"loss": [others.get("loss")]} | dict(zip(self.names, rows.T, strict=True))
         return BlockLogs(len(rows), row, columns)
 
     def _is_good(self, batch: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -161,15 +161,15 @@ class TracedStep:
                 noted = [] if xla else [self._begun.assign(index, read_value=False)]
                 with tf.control_dependencies(noted):
                     numbers, others = self._step(*batch(index))
-                if self._names:  # TensorFlow refuses to write to an empty table.
+                if self.names:  # TensorFlow refuses to write to an empty table.
                     table = tf.tensor_scatter_nd_update(table, [[index]], numbers[None])
                 goes_on = may_run(index + 1)
-                if "loss" in self._names:
-                    loss = numbers[self._names.index("loss")]
+                if "loss" in self.names:
+                    loss = numbers[self.names.index("loss")]
                     goes_on &= (halts_on_nan == 0) | tf.math.is_finite(loss)
                 return goes_on, index + 1, table, others
 
-            table = tf.zeros((MAX_BLOCK_STEPS, len(self._names)), tf.float64)
+            table = tf.zeros((MAX_BLOCK_STEPS, len(self.names)), tf.float64)
             others = tf.nest.map_structure(lambda log: tf.zeros(log.shape, log.dtype), self._others)
             state = (may_run(start), start, table, others)
             state = tf.while_loop(lambda goes_on, *_: goes_on, body, state, parallel_iterations=1)

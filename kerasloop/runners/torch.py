@@ -47,7 +47,7 @@ class TorchRunner(Runner):
         )
 
     def dry_run(self, block: Block) -> None:
-        self.refresh(block)
+        self._refresh(block)
         extra = backend.extra_state(self._model)
         with self._watching(undo=True):
             super().dry_run(block)

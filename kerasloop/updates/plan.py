@@ -37,9 +37,10 @@ class Planner:
     and so must be built and planned apart.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, dry_run: Callable[..., None]) -> None:
         group = model.optimizer if has_group(model) else None
         self._model = model
+        self._dry_run = dry_run
         self._updates = group.updates if group else {DEFAULT: Update(model.optimizer)}
         self._optimizers = group.by_name if group else {DEFAULT: model.optimizer}
         self._tested = [name for name, update in self._updates.items() if update.validate]
@@ -100,8 +101,10 @@ class Planner:
             if self.plan is None and not self._is_built():
                 self.build_layers(data)
             mark_built_if_without_call(self._model)
-            self.plan = self._make_plan()
-            self._planned_for, self._test_plan = self._trainable_ids(), None
+            plan = self._make_plan()
+            if len(plan) > 1 and backend.is_eager(self._model):
+                self._dry_run(data, plan)
+            self.plan, self._planned_for, self._test_plan = plan, self._trainable_ids(), None
         return self.plan
 
     def build_layers(self, data: Any) -> None:

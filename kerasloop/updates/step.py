@@ -19,8 +19,11 @@ from kerasloop.updates.meter import Measures, Meter
 from kerasloop.updates.plan import Planner
 from kerasloop.updates.variables import (
     has_own_code,
+    keeping_numbers,
     mark_built,
+    preserved,
     refusing_changes,
+    step_variables,
     unwrapped,
 )
 from kerasloop.utils.wrapping import patched
@@ -53,7 +56,7 @@ class UpdateStep:
     """
 
     def __init__(self, model: keras.Model, meter: Meter) -> None:
-        self.planner = Planner(model)
+        self.planner = Planner(model, self._dry_run)
         self.logs = UpdateLogs(model)
         self.optimizer = model.optimizer
         self._model = model
@@ -123,6 +126,14 @@ class UpdateStep:
             if not member.optimizer.built:
                 with backend.outside_step(self._model):
                     member.optimizer.build(member.variables)
+
+    def _dry_run(self, data: Any, plan: list[SharedLoss]) -> None:
+        """Finds a later update's faults before an earlier one has moved, as a trace would."""
+        with preserved(step_variables(self._model, self._metrics()).values()), backend.Scope():
+            with self._watching(), keeping_numbers(self._model):
+                for shared in plan:
+                    self._train_shard(shared, True, Shard(data))
+            self._model.get_metrics_result()
 
     # Running
 

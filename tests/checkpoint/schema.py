@@ -1,14 +1,12 @@
-"""The checkpoint format: all that `state.json` holds.
+"""The checkpoint format: all that `state.json` holds. The tests hold every checkpoint to it.
 
-Any change here needs a new `VERSION`, and a step in `migration.py`. So three keys differ from the
-names in the code: "mark" is an iterator state, "stock" is built-in, and "own" is custom.
+Any change here needs a new `VERSION` in `migration.py`, and a step there. So three keys differ
+from the names in the code: "mark" is an iterator state, "stock" is built-in, and "own" is custom.
 """
 
 from typing import Any, TypedDict
 
 import numpy as np
-
-VERSION = 5
 
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
 # Those of a source may also have "keras": the state of its own global seed generator, or None.
@@ -131,7 +129,7 @@ class ShapesState(TypedDict):
 
     exact: list[Shapes]
     loose: Shapes | None
-    short: list[Shapes] | None  # Of short last batches. None if they count as any others.
+    short: list[Shapes] | None  # No longer used.
 
 
 class RunnerState(TypedDict):

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import AUTO_ENGINE, EAGER, Tape, constant_model, targets
-from rereading import ROWS, Augmenting, Reads, train
+from rereading import ROWS, Reads, train
 
 tf = pytest.importorskip("tensorflow")
 
@@ -104,16 +104,13 @@ PIPELINES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
-def test_skipping_leaves_the_later_order_of_a_pipeline_as_it_was(tmp_path, clock, name):
+def test_skipping_leaves_the_later_order_of_a_pipeline_as_it_was(tmp_path, clock, capsys, name):
     def make(read):
         return PIPELINES[name](tf.data.Dataset.from_tensor_slices(ROWS))
 
-    def call(epochs, folder):
-        options = {"validation_data": Augmenting(read), "epochs": epochs}
-        return train(make, read, folder, **options)
-
-    read = Reads(clock, 1)
-    call(4, tmp_path)
-    resumed = call(6, tmp_path)
-    assert read.count == 15  # So passes were skipped.
-    assert resumed == call(6, None)
+    with clock.racing(True):
+        train(make, Reads(clock, 0), tmp_path, epochs=4)
+    resumed = train(make, Reads(clock, 0), tmp_path, epochs=6, verbose=2)
+    one_pass = int(resumed[1]["steps"][0])
+    assert f"Reading {one_pass} batches" in capsys.readouterr().out  # So the others were skipped.
+    assert resumed == train(make, Reads(clock, 0), None, epochs=6)

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    AUTO_ENGINE,
     BACKEND,
     EAGER,
     ENGINES,
@@ -113,11 +114,11 @@ def test_a_dict_of_bare_arrays_is_named_inputs():
         ]
 
 
-def test_colliding_names_are_refused_after_one_step():
+def test_colliding_names_are_refused_before_training():
     model = constant_model(metrics=[keras.metrics.MeanAbsoluteError(name="a_loss")])
     with pytest.raises(ValueError, match="collide: 'val_a_loss'"):
         model.fit_custom(*targets(1), validation_data={"a": targets(1)}, verbose=0)
-    assert int(model.optimizer.iterations) == 1
+    assert int(model.optimizer.iterations) == (AUTO_ENGINE == "eager")  # No trace shows the names.
 
 
 def test_a_one_shot_iterator_without_a_step_count_is_replayed():

@@ -226,12 +226,11 @@ def hiding_its_seed():
 
 
 @pytest.mark.parametrize(
-    ("make", "data", "cause"),
-    [(masked_lm, [TEXTS], "draws from"), (hiding_its_seed, [IMAGES, LABELS], "changes variables")],
+    ("make", "data"), [(masked_lm, [TEXTS]), (hiding_its_seed, [IMAGES, LABELS])]
 )
-def test_randomness_that_cannot_be_saved_is_warned_of(tmp_path, make, data, cause):
-    model, cause = mixed(make()), cause if BACKEND == "tensorflow" else "draws from a generator"
-    with pytest.warns(UserWarning, match=f"not be exact: the task's preprocessing {cause}"):
+def test_randomness_that_cannot_be_saved_is_warned_of(tmp_path, make, data):
+    model = mixed(make())
+    with pytest.warns(UserWarning, match="not be exact: the task's preprocessing draws"):
         history = model.fit_custom(*data, checkpoint=tmp_path, verbose=0)
     assert np.isfinite(history.history["loss"][0])
 

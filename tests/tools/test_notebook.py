@@ -63,4 +63,4 @@ def test_a_traceback_is_no_longer_than_that_of_fit(outputs):
     )
     assert "shape" in filtered
     assert filtered.count("\n") <= fit.count("\n") + 1  # The note that names the batch.
-    assert ("runner.py" in filtered, "runner.py" in whole) == (False, True)
+    assert ("trainer.py" in filtered, "trainer.py" in whole) == (False, True)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import signal
-import sys
 
 import pytest
 import replicated
@@ -15,18 +14,25 @@ pytestmark = pytest.mark.slow
 SECONDS = 240
 
 LAUNCHER = """
-import json, socket, subprocess, sys, os
+import json, multiprocessing, os, runpy, socket, sys
+import keras, numpy, pytest  # Once, for both.
 sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
 cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]}
 [s.close() for s in sockets]
-workers = []
-for index in range(2):
-    config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-    with open(f"out-{index}", "w") as out, open(f"err-{index}", "w") as err:
-        env = os.environ | {"TF_CONFIG": config}
-        workers.append(subprocess.Popen(sys.argv[2:], env=env, stdout=out, stderr=err))
+seconds, sys.argv = int(sys.argv[1]), sys.argv[2:]
+
+def work(index):
+    task = {"type": "worker", "index": index}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+    for number, name in enumerate(["out", "err"], 1):
+        os.dup2(os.open(f"{name}-{index}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
+    numpy.random.seed()  # Or both would draw alike.
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+workers = [multiprocessing.get_context("fork").Process(target=work, args=[i]) for i in range(2)]
 try:
-    print(json.dumps([worker.wait(int(sys.argv[1])) for worker in workers]))
+    [worker.start() for worker in workers]
+    print(json.dumps([worker.join(seconds) or worker.exitcode for worker in workers]))
 finally:
     [worker.kill() for worker in workers]
 """
@@ -34,7 +40,7 @@ finally:
 
 def two_workers(folder, task):
     """Returns each worker's exit code, output and errors."""
-    worker = sys.executable, replicated.__file__, task, folder
+    worker = replicated.__file__, task, folder
     codes = json.loads(run_isolated("-c", LAUNCHER, SECONDS, *worker, cwd=folder))
     texts = [[(folder / f"{kind}-{i}").read_text() for i in range(2)] for kind in ("out", "err")]
     return codes, *texts

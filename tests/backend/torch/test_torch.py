@@ -180,13 +180,19 @@ def test_a_model_that_keras_compiles_is_not_taken_for_one_with_its_own_compile(t
     assert list(keras.models.load_model(tmp_path / "model.keras").optimizers) == ["body", "head"]
 
 
+def without_kernels(is_meant=True):
+    """Traces as `torch.compile` does, but spares the minute that building C++ takes."""
+    return torch.compiler.set_stance(force_backend="aot_eager" if is_meant else None)
+
+
 @pytest.mark.slow
 def test_torch_compile_runs_an_after_and_a_validation_of_its_own():
     def train(engine):
         model, options = MeanTeacher.model(), FIT | {"validation_data": (X[:4], Y[:4])}
         return model, model.fit_custom(*MeanTeacher.data, engine=engine, **options)
 
-    assert_close(train("compile"), train("eager"), tolerance=1e-4)
+    with without_kernels():
+        assert_close(train("compile"), train("eager"), tolerance=1e-4)
 
 
 def shared_gan():
@@ -207,8 +213,9 @@ def test_torch_compile_trains_as_the_eager_engine_does_and_resumes(tmp_path, mak
         )
         return model, history, {key: np.nan_to_num(v, nan=-1) for key, v in history.steps.items()}
 
-    train("compile", 1, tmp_path)
-    resumed = train("auto", 2, tmp_path)
+    with without_kernels(make is not two_layers):
+        train("compile", 1, tmp_path)
+        resumed = train("auto", 2, tmp_path)
     assert resumed[1].engine == "compile"
     assert_close(resumed, train("eager", 2), tolerance=1e-4)
 
