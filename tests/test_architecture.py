@@ -107,7 +107,7 @@ def test_the_page_is_short_and_its_files_and_names_exist():
     assert 0 < glossary.count("\n| ") - 2 <= 12
     source = "\n".join(map(ast.unparse, TREES.values()))
     quoted = re.findall(r"`([\w./]+)`", PAGE)
-    paths = [text for text in quoted if text.endswith((".py", "/"))]
+    paths = [text for text in quoted if "/" in text or text.endswith(".py")]
     assert len(paths) > 20
     assert [p for p in paths if not ((PACKAGE / p).exists() or (ROOT / p).exists())] == []
     words = {word for text in quoted if text not in paths for word in text.split(".")}

@@ -247,6 +247,8 @@ class StreamSource(Source):
     def _seek(self, state: State, replay: Replay) -> bool:
         """Brings the stream to the saved place. Returns whether it skipped any earlier pass."""
         stream, last, cuts = self._stream, state["last_pass"], dict(state["cuts"])
+        if last["number"] in cuts:  # A batch that was drawn after that one had no step.
+            cuts[last["number"]] = last["batches"]
         is_cut = stream.reading.is_validation and self.restarts
         limit = (is_cut and stream.reading.steps) or math.inf  # The most batches in a pass.
         may_skip = replay.mode == "auto" and state["read_seconds"] is not None

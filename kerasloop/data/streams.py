@@ -250,7 +250,7 @@ class Stream:
         """A step on PyTorch is plain Python, so only the data of other libraries is converted."""
         if ops.is_tensor(leaf):
             return leaf if self.reading.has_custom_step else leaf.detach()
-        is_data = is_array(leaf) or isinstance(leaf, numbers.Number)
+        is_data = is_array(leaf) or isinstance(leaf, numbers.Number | list)
         return as_leaf(leaf) if is_data and not isinstance(leaf, str | bytes) else leaf
 
     def _checked_spec(self, structure: Structure, leaves: list[Any]) -> BatchSpec | None:
