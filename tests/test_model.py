@@ -97,7 +97,9 @@ def test_another_backend_is_refused_in_one_line():
     pytest.importorskip("jax")  # Keras's NumPy backend needs it.
     script = (
         "import keras, kerasloop\n"
-        "try: kerasloop.mix_in(keras.Sequential()).fit_custom()\n"
+        "model = kerasloop.mix_in(keras.Sequential())\n"
+        "model.compile()\n"
+        "try: model.fit_custom()\n"
         "except RuntimeError as error: print(error)"
     )
     output = run_python("-c", script, KERAS_BACKEND="numpy")

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _LIST_ACCESS = {"TensorListGetItem", "TensorListSetItem"}
 # Name scopes. A gradient, and the update made of it, use the indices of a forward operation.
 _MARK = "kerasloop_trusted"
-_TRUSTED = {"gradient_tape", "gradients", _MARK}
+_TRUSTED = re.compile(rf"(^|/)(gradient_tape|gradients|{_MARK})(_\d+)?/")
 
 
 class Analysis:
@@ -159,7 +160,7 @@ class _Call:
 
     def checks(self) -> Iterator[tuple[str, tf.Tensor | None]]:
         for operation in self.graph.get_operations():
-            is_trusted = is_probing(operation) or _TRUSTED.intersection(operation.name.split("/"))
+            is_trusted = is_probing(operation) or _TRUSTED.search(operation.name)
             if is_trusted or not operation.inputs:
                 continue
             try:
