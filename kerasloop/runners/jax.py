@@ -213,8 +213,14 @@ def _narrowed(batches: np.ndarray) -> np.ndarray:
     """Returns the batches in the dtype that JAX gives them, which as a rule has 32 bits."""
     if batches.dtype.itemsize < 8:
         return batches
+    settings = jax.config.jax_enable_x64, getattr(jax.config, "jax_explicit_x64_dtypes", None)
+    return batches.astype(_jax_dtype(batches.dtype, settings), copy=False)
+
+
+@functools.cache  # Asking takes as long as a small step.
+def _jax_dtype(dtype: np.dtype, _settings: Any) -> np.dtype:
     with warnings.catch_warnings(action="ignore"):
-        return batches.astype(jnp.asarray(np.empty(0), batches.dtype).dtype, copy=False)
+        return jnp.asarray(np.empty(0), dtype).dtype
 
 
 def _row(table: dict[str, Any], index: int) -> dict[str, Any]:
