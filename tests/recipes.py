@@ -342,7 +342,6 @@ def expected(recipe):
 
 
 @functools.cache
-@functools.cache
 def results():
     found = {}
     for recipe in RECIPES:

@@ -142,6 +142,7 @@ def is_locked(folder):
     return False
 
 
+@pytest.mark.slow
 def test_the_lock_holds_when_a_callback_copies_the_folder(tmp_path):
     def copy(*_):
         shutil.copytree(tmp_path / "run", tmp_path / "copy", dirs_exist_ok=True)

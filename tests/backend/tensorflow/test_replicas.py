@@ -124,6 +124,7 @@ EQUAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", EQUAL.values(), ids=list(EQUAL))
 def test_a_loss_is_that_of_one_device(options):
     replicas, alone, warned = compared(**options)
@@ -252,6 +253,7 @@ DISTRIBUTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DISTRIBUTED)
 def test_a_distributed_dataset_trains_as_its_global_batches_do(kind):
     options = {"epochs": 2, "verbose": 0, "class_weight": {0: 2.0}, "engine": "graph"}
@@ -265,6 +267,7 @@ def test_a_distributed_dataset_trains_as_its_global_batches_do(kind):
     assert_close(model, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "synchronized"), [("graph", True), ("eager", False)])
 def test_a_replica_without_rows_adds_nothing(engine, synchronized):
     """Keras's eager maximum fails on no rows, and a synchronized layer would count any row."""
@@ -321,6 +324,7 @@ def test_parts_may_differ_in_length_and_an_empty_one_leaves_the_moving_means_alo
     ).all()
 
 
+@pytest.mark.slow
 def test_parts_of_many_sizes_share_a_few_traces():
     traces = []
 
@@ -360,6 +364,7 @@ def test_a_custom_step_takes_a_distributed_dataset_as_in_fit():
     assert_close(trained("fit_custom"), trained("fit"))
 
 
+@pytest.mark.slow
 def test_a_distributed_dataset_resumes_exactly(tmp_path):
     def run(steps, checkpoint):
         keras.utils.set_random_seed(0)
