@@ -19,7 +19,7 @@ from kerasloop.loop.steps import Call
 from kerasloop.loop.trainer import Trainer
 from kerasloop.mixin_state import state_of
 from kerasloop.runners import runner_class
-from kerasloop.updates.group import OptimizerGroup, has_group
+from kerasloop.updates.group import OptimizerGroup, has_group, optimizers_by_name
 from kerasloop.updates.variables import (
     build_layers_from_config,
     layer_build_configs,
@@ -40,10 +40,7 @@ class _Optimizers:
             return self
         if is_overridden(model, "optimizers", below=CustomFitModel):
             return super(CustomFitModel, model).optimizers  # type: ignore[misc]
-        optimizer = getattr(model, "optimizer", None)
-        if isinstance(optimizer, OptimizerGroup):
-            return optimizer.by_name
-        return {} if optimizer is None else {"default": optimizer}
+        return optimizers_by_name(model)
 
 
 class CustomFitModel:

@@ -19,7 +19,7 @@ from kerasloop.diagnostics.rate_sweep import LEAST_STEPS, RateSweep
 from kerasloop.loop.steps import Call, Steps
 from kerasloop.mixin_state import MixinState, state_of
 from kerasloop.model import default_arguments
-from kerasloop.updates.group import OptimizerGroup, has_group
+from kerasloop.updates.group import OptimizerGroup, has_group, optimizers_by_name
 from kerasloop.updates.ownership import DEFAULT
 from kerasloop.updates.variables import (
     all_optimizers,
@@ -209,6 +209,6 @@ def _losses(
 
 def _signs_of_use(model: keras.Model, name: str) -> tuple[int, float]:
     """A step whose scaled loss overflows changes only the scale."""
-    outer = model.optimizer.by_name[name] if has_group(model) else model.optimizer
+    outer = optimizers_by_name(model).get(name, model.optimizer)
     scale = keras.ops.convert_to_numpy(outer.scale_loss(1.0))
     return _keras.applications(_by_name(model)[name]), float(scale)

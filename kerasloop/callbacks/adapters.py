@@ -72,13 +72,13 @@ class CallbackAdapter(Forwarder):
     Each subclass knows what one `builtin` class does, so that its idle hooks cut no block.
     """
 
-    def __init__(self, callback: Any, builtin: type, stopwatch: Stopwatch) -> None:
+    def __init__(self, callback: Any, builtin: type, stopwatch: Stopwatch, validated: list) -> None:
         super().__init__(callback)
         self.builtin = builtin
         self.inner = innermost(callback)
         self.journal: Journal | None = None  # Only in a run with a checkpoint.
         self.set_names: list[str | None] = []  # Of all the validation sets.
-        self.validated: list[str | None] = []  # Those that were begun in this epoch.
+        self.validated = validated  # The manager's list of those that were begun in this epoch.
         self._stopwatch = stopwatch
 
     def forward(self, hook: str, *args: Any, **kwargs: Any) -> None:
@@ -196,7 +196,7 @@ class MonitorAdapter(CallbackAdapter):
     _warned = False
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.inner.monitor_op is None and self.inner.monitor in logs:
+        if self._watches() and self.inner.monitor in logs:
             self._set_direction()
         self.forward("on_train_batch_end", batch, logs)
 
@@ -299,12 +299,6 @@ class ModelCheckpointAdapter(MonitorAdapter, SaveFreqAdapter):
 
         if not (is_overridden(self.model, method) or self._overrides([_keras.SAVE_MODEL])):
             cleanup.enter_context(wrapped([self.inner], _keras.SAVE_MODEL, save_model))
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._watches():
-            super().on_train_batch_end(batch, logs)
-        else:
-            self.forward("on_train_batch_end", batch, logs)
 
     def _watches(self) -> bool:
         return self.inner.save_best_only

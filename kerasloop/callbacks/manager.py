@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -54,12 +54,14 @@ class CallbackManager:
         self.given = _flattened(callbacks)
         given = [c for c in self.given if is_chief or not isinstance(innermost(c), _WRITERS)]
         histories = [callback for callback in given if isinstance(callback, _callbacks.History)]
-        self.history = histories[-1] if histories else _callbacks.History()
-        wrapped = [_adapter_for(c, stopwatch) for c in given + [self.history] * (not histories)]
+        history = histories[-1] if histories else _callbacks.History()
+        self.history = RunHistory(history, stopwatch)
+        self._validated: list[str | None] = []  # The sets that were begun in this epoch.
+        given += [history] * (not histories)
+        wrapped = [_adapter_for(callback, stopwatch, self._validated) for callback in given]
         labels = [adapter.label for adapter in wrapped]
         numbered = (f"{label} {labels[:index].count(label)}" for index, label in enumerate(labels))
         self.adapters = dict(zip(numbered, wrapped, strict=True))
-        self._stopwatch = stopwatch
         self._epoch_logs: dict[str, Any] = {}  # With what the callbacks added.
         note = _callbacks.LambdaCallback(on_epoch_end=lambda _, logs: self._epoch_logs.update(logs))
         self.hooks = _callbacks.CallbackList([*wrapped, note])
@@ -77,7 +79,7 @@ class CallbackManager:
 
     def attach(self, sets: list[Any], journal: Callable, cleanup: contextlib.ExitStack) -> None:
         """Prepares the callbacks and the history for training. `journal` makes one by its label."""
-        model, history = self._model, self.history
+        model = self._model
         reached = [unwrapped(model.optimizer), *getattr(model.optimizer, "optimizers", [])]
         held = attribute_optimizers(model) if self.has(_RATE_SETTERS) else []
         if any(unwrapped(one) not in reached for one in held):
@@ -86,10 +88,7 @@ class CallbackManager:
                 "plain attributes. Pass them as `compile(optimizer={name: optimizer})`, and use "
                 "`self.optimizers[name]` in the step."
             )
-        model.history = history
-        history.rows, history.steps, history.seconds = [], {}, self._stopwatch.seconds
-        vars(history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
-        history._set_names = [name for name in sets if name]
+        self.history.attach(model, sets)
         for label, callback in self.adapters.items():
             callback.prepare(sets, journal(label), cleanup)
 
@@ -98,23 +97,15 @@ class CallbackManager:
         return BatchHooks(list(self.adapters.values()), phase, self._model)
 
     def begin_validation(self, set_name: str | None) -> None:
-        for callback in self.adapters.values():
-            callback.validated.append(set_name)
+        self._validated.append(set_name)
         self.hooks.on_test_begin()
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> dict[str, Any]:
         """Returns the logs with what the callbacks added."""
-        history, logged, self._epoch_logs = self.history, {}, {}
-        lengths = {key: len(values) for key, values in history.history.items()}
-        self.hooks.on_epoch_end(epoch, logs)
-        for callback in self.adapters.values():
-            callback.validated.clear()
-        for key, values in history.history.items():
-            epochs = history._epochs_of.setdefault(key, [])
-            epochs += [epoch] * (len(values) - len(epochs))
-            if len(values) > lengths.get(key, 0):
-                logged[key] = values[-1]
-        history.rows.append(_row(epoch, logged))
+        self._epoch_logs = {}
+        with self.history.adding(epoch):
+            self.hooks.on_epoch_end(epoch, logs)
+        self._validated.clear()
         return self._epoch_logs
 
     def builtin_state(self) -> State:
@@ -140,9 +131,36 @@ class CallbackManager:
             if not (one.has_state() or isinstance(one.inner, _callbacks.History))
         }
 
-    def history_state(self) -> State:
+
+class RunHistory:
+    """Keras's `History`, with what `fit_custom` adds. As a part, it spans a run's calls."""
+
+    def __init__(self, history: keras.callbacks.History, stopwatch: Stopwatch) -> None:
+        self.result = history
+        self._stopwatch = stopwatch
+
+    def attach(self, model: keras.Model, sets: list[Any]) -> None:
+        history = model.history = self.result
+        history.rows, history.steps, history.seconds = [], {}, self._stopwatch.seconds
+        vars(history).setdefault("_epochs_of", {})  # For `plot_history`, like the next.
+        history._set_names = [name for name in sets if name]
+
+    @contextlib.contextmanager
+    def adding(self, epoch: int) -> Iterator[None]:
+        """Surrounds the hooks at an epoch's end, and notes which logs they have added."""
+        history, logged = self.result, {}
+        lengths = {key: len(values) for key, values in history.history.items()}
+        yield
+        for key, values in history.history.items():
+            epochs = history._epochs_of.setdefault(key, [])
+            epochs += [epoch] * (len(values) - len(epochs))
+            if len(values) > lengths.get(key, 0):
+                logged[key] = values[-1]
+        history.rows.append(_row(epoch, logged))
+
+    def state_dict(self) -> State:
         """Leaves out an epoch at whose end a hook has failed."""
-        history, epochs_of = self.history, self.history._epochs_of
+        history, epochs_of = self.result, self.result._epochs_of
         epochs = history.epoch[: len(history.rows)]
         return {
             "epochs": epochs,
@@ -154,8 +172,8 @@ class CallbackManager:
             "epochs_of": {key: list(some) for key, some in epochs_of.items() if some != epochs},
         }
 
-    def load_history(self, state: State) -> None:
-        history, logged = self.history, collections.defaultdict[int, State](dict)
+    def load_state_dict(self, state: State) -> None:
+        history, logged = self.result, collections.defaultdict[int, State](dict)
         history.epoch, history.history = state["epochs"], state["logs"]
         every_epoch = {key: list(history.epoch) for key in state["logs"]}
         history._epochs_of = every_epoch | state["epochs_of"]
@@ -234,14 +252,14 @@ class BatchHooks:
                 raise
 
 
-def _adapter_for(callback: keras.callbacks.Callback, stopwatch: Stopwatch) -> CallbackAdapter:
+def _adapter_for(callback: Any, stopwatch: Stopwatch, validated: list[Any]) -> CallbackAdapter:
     """Returns the callback in the adapter for its class, or for its nearest known base."""
     inner, callback = innermost(callback), adapted(callback)
     for cls in type(inner).__mro__:
         if adapter := _ADAPTERS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}"):
-            return adapter(callback, cls, stopwatch)
+            return adapter(callback, cls, stopwatch, validated)
     general = adapters.MonitorAdapter if _keras.is_monitor(inner) else CallbackAdapter
-    return general(callback, keras.callbacks.Callback, stopwatch)
+    return general(callback, keras.callbacks.Callback, stopwatch, validated)
 
 
 def _row(epoch: int, logs: dict[str, Any]) -> dict[str, Any]:

@@ -120,8 +120,9 @@ class Checkpointer:
             self.saved, self._file = saved.state | workers[cluster.rank], saved.weights
 
     def load(self, *names: str) -> None:
+        parts = {**self._shared, **self._own}
         for name in names:
-            {**self._shared, **self._own}[name].load_state_dict(self.saved[name])
+            parts[name].load_state_dict(self.saved[name])
 
     def load_weights(self, step: int) -> None:
         """`step` is the one that they were saved at."""

@@ -10,7 +10,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -35,7 +35,7 @@ from kerasloop.updates.variables import (
 from kerasloop.utils import codec
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.codec import State
-from kerasloop.utils.introspection import ABSENT, Notes, Values, assign_plain
+from kerasloop.utils.introspection import ABSENT, Notes, Values, assign_plain, updates_of
 
 CHUNK_STEPS = 8192
 _DTYPE = "<f4"
@@ -67,12 +67,11 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
-class Part:
+class Part(NamedTuple):
     """A part that is made of two functions."""
 
-    def __init__(self, read: Callable[[], Any], load: Callable[[Any], Any]) -> None:
-        self.state_dict = read
-        self.load_state_dict = load
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], Any]
 
 
 def backend_state(model: keras.Model) -> Part:
@@ -400,7 +399,7 @@ def model_signature(model: keras.Model, replicas: int) -> State:
         "weights": [_kind(weight) for weight in model.weights],
         "layers": [type(layer).__name__ for layer in _keras.sublayers(model) if layer.weights],
         "frozen": [index for index, weight in enumerate(model.weights) if not weight.trainable],
-        "optimizer_names": list(getattr(model.optimizer, "updates", ())),
+        "optimizer_names": list(updates_of(model)),
         "optimizers": [type(unwrapped(optimizer)).__name__ for optimizer in _optimizers(model)],
         "replicas": replicas,
     }

@@ -23,7 +23,13 @@ from kerasloop.updates.group import OptimizerGroup
 from kerasloop.updates.variables import all_optimizers, members
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.codec import State
-from kerasloop.utils.introspection import Notes, closed_over, is_overridden, plain_numbers
+from kerasloop.utils.introspection import (
+    Notes,
+    closed_over,
+    is_overridden,
+    plain_numbers,
+    updates_of,
+)
 from kerasloop.utils.wrapping import attribute
 
 Describe = Callable[[Any], State]
@@ -196,7 +202,7 @@ def _optimizer_options(model: keras.Model) -> dict[str, str]:
     for index, optimizer in enumerate(dict.fromkeys(_with_rates(model) + outer)):
         for name, value in _arguments(optimizer).items():
             options[f"`{name}` of optimizer {index} ({type(optimizer).__name__})"] = _text(value)
-    for key, update in getattr(model.optimizer, "updates", {}).items():
+    for key, update in updates_of(model).items():
         for name in ("every", "repeat", "validate"):
             options[f"`{name}` of the update {key!r}"] = _text(getattr(update, name))
     return options
@@ -209,7 +215,7 @@ def _losses(model: keras.Model) -> dict[str, str]:
         "`loss_weights`": weights,
         "`compute_loss`": model.compute_loss if is_overridden(model, "compute_loss") else None,
     }
-    for key, update in getattr(model.optimizer, "updates", {}).items():
+    for key, update in updates_of(model).items():
         for role, given in [("the loss", update.loss), ("`after`", update.after)]:
             function = getattr(model, given, None) if isinstance(given, str) else given
             losses[f"{role} of the update {key!r}"] = function

@@ -153,6 +153,15 @@ class Batches(NamedTuple):
     stop: int
 
 
+def padded(batches: np.ndarray, length: int) -> np.ndarray:
+    """Returns a column of that length, so that XLA sees one shape. Zeros follow the batches."""
+    if len(batches) == length:
+        return batches
+    column = np.zeros((length, *batches.shape[1:]), batches.dtype)
+    column[: len(batches)] = batches
+    return column
+
+
 def joined(kind: type, keys: Any, blocks: Sequence[Block], **options: Any) -> Block:
     """Returns a block whose batches are containers, with an item from each of these."""
     specs = [block.spec for block in blocks]

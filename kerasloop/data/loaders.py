@@ -13,6 +13,7 @@ import numpy as np
 from kerasloop.data.source import Order, Reading
 from kerasloop.data.streams import ENDLESS_LENGTH, Drawn, Stream
 from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import packages_of
 from kerasloop.utils.nest import Structure
 from kerasloop.utils.wrapping import attribute
 
@@ -168,8 +169,7 @@ class HuggingFaceStream(Stream):
 
 
 def is_hugging_face_stream(data: Any) -> bool:
-    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
-    return "datasets" in packages and hasattr(data, "set_epoch") and hasattr(data, "epoch")
+    return "datasets" in packages_of(data) and hasattr(data, "set_epoch") and hasattr(data, "epoch")
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:

@@ -17,6 +17,7 @@ from kerasloop.data.source import LIST_OF_BATCHES, ArraySource, Reading, Source,
 from kerasloop.data.streams import CachedStream, Stream
 from kerasloop.data.zip import Zip, ZipSource, is_source
 from kerasloop.utils.checks import error_message
+from kerasloop.utils.introspection import packages_of
 
 _Parts = tuple[Any, Any, Any]  # Inputs, targets and sample weights.
 
@@ -139,7 +140,7 @@ def _open_zip(reading: Reading, data: Zip, readers: dict[int, str]) -> Source:
 
 
 def _stream_class(data: Any) -> type[Stream]:
-    packages = {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
+    packages = packages_of(data)
     if "tensorflow" in packages and hasattr(type(data), "cardinality"):  # Not an iterator.
         from kerasloop.data import tfdata  # It imports TensorFlow.
 

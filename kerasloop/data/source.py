@@ -17,7 +17,7 @@ from kerasloop.data.batch import BatchSpec, Block, bounds, checksum, joined_part
 from kerasloop.data.convert import CompositeRows, by_rows, flat_if_series, floatx, is_stream
 from kerasloop.utils.checks import error_message
 from kerasloop.utils.codec import State
-from kerasloop.utils.introspection import is_overridden, pipeline_class
+from kerasloop.utils.introspection import is_overridden, pipeline_class, updates_of
 from kerasloop.utils.nest import flatten
 
 LIST_OF_BATCHES = (
@@ -69,7 +69,7 @@ class Reading:
 
     @property
     def update_losses(self) -> list[Any]:
-        updates = getattr(self.model.optimizer, "updates", {}).values()
+        updates = updates_of(self.model).values()
         return [update.loss for update in updates if update.validate or self.method == "train_step"]
 
     @functools.cached_property

@@ -102,7 +102,7 @@ class Trainer:
             else:
                 self._run_epoch()
         self._end_training()
-        return self.callbacks.history
+        return self.callbacks.history.result
 
     # Epochs and blocks
 
@@ -121,7 +121,7 @@ class Trainer:
         return source, None
 
     def _begin_training(self) -> None:
-        call, history, runner = self.call, self.callbacks.history, self.training.runner
+        call, history, runner = self.call, self.callbacks.history.result, self.training.runner
         is_resumed = bool(self.checkpointer and self.checkpointer.saved)
 
         def journal(label: str) -> Journal | None:
@@ -310,7 +310,7 @@ class Trainer:
             "data": signature(feed.signature, call.folder),
             "settings": self._script,
             "progress": self.progress,
-            "history": Part(callbacks.history_state, callbacks.load_history),
+            "history": callbacks.history,
             "record": RecordFiles(self.record, call.mixin, call.folder),
             "extra_weights": (weights := Weights(model)),
         }

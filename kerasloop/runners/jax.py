@@ -12,7 +12,7 @@ import numpy as np
 
 from kerasloop import _keras
 from kerasloop.backend.jax import assign, state_variables
-from kerasloop.data.batch import Batches, BatchSpec, Block
+from kerasloop.data.batch import Batches, BatchSpec, Block, padded
 from kerasloop.data.feed import Cluster
 from kerasloop.mixin_state import MixinState
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
@@ -168,8 +168,8 @@ class JaxRunner(Runner):
         """Returns on the device one batch's leaves, or with None all the block's columns."""
         if (inputs := block.tensors.get(index)) is None:
             self._refuse_strings(block)
-            padded = (_padded(column, block) for column in block.columns)
-            arrays = padded if index is None else block.leaves(index)
+            columns = (_whole(column, block) for column in block.columns)
+            arrays = columns if index is None else block.leaves(index)
             inputs = [self._put(array, is_stacked=index is None) for array in arrays]
         if index in (None, 0):  # The others are used once.
             block.tensors[index] = inputs
@@ -199,14 +199,11 @@ class JaxRunner(Runner):
         return stop
 
 
-def _padded(column: np.ndarray, block: Block) -> np.ndarray:
-    """Returns a column with the length of the block's capacity."""
+def _whole(column: np.ndarray, block: Block) -> np.ndarray:
+    """Returns a column with the length of the block's capacity, and copies only if it must."""
     batches = _narrowed(column[: block.size])
-    if (len(column), column.dtype) == (block.spec.capacity, batches.dtype):
-        return column
-    padded = np.empty((block.spec.capacity, *column.shape[1:]), batches.dtype)
-    padded[: block.size] = batches
-    return padded
+    is_whole = (len(column), column.dtype) == (block.spec.capacity, batches.dtype)
+    return column if is_whole else padded(batches, block.spec.capacity)
 
 
 def _narrowed(batches: np.ndarray) -> np.ndarray:

@@ -108,7 +108,7 @@ class TensorFlowRunner(Runner):
 
     def stage(self, block: Block) -> None:
         if block.size > 1 and self.runs_blocks:
-            stacked(block, padded=self._engine == "xla")
+            stacked(block, for_xla=self._engine == "xla")
             block.finite_batches  # noqa: B018 (It is cached.)
 
     def effects(self, known: list[Any]) -> Effects:

@@ -76,7 +76,7 @@ class StrategyReplicas(Replicas):
             shard = _shard_of(data, index, self._strategy.num_replicas_in_sync, self._source)
             if synchronizes or shard.is_empty:
                 adapt = _row_of_zeros if pads and not synchronizes else _with_unknown_rows
-                shard.data = tf.nest.map_structure(adapt, shard.data)
+                shard = dataclasses.replace(shard, data=tf.nest.map_structure(adapt, shard.data))
             if shard.is_empty:
                 return self._without_rows(function, shard, local)
             with self._uncounted([]) if shard.is_copy and index else contextlib.nullcontext():

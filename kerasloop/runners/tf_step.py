@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kerasloop import _keras, _tf
 from kerasloop.backend.tensorflow import as_tensor, probing, type_spec
-from kerasloop.data.batch import MAX_BLOCK_STEPS, Batches, BatchSpec, Block, has_parts
+from kerasloop.data.batch import MAX_BLOCK_STEPS, Batches, BatchSpec, Block, has_parts, padded
 from kerasloop.runners.base import BlockLogs, Job
 from kerasloop.runners.tf_analysis import Analysis, checks_of, has_accelerator
 from kerasloop.utils.introspection import is_overridden
@@ -140,7 +140,7 @@ class TracedStep:
         if xla not in self._loops:
             self._loops[xla] = self._trace_loop(xla)
         loop, control = self._loops[xla], self._control(batches.start, batches.stop, int(halts))
-        inputs = [control, *stacked(batches.block, padded=xla)]
+        inputs = [control, *stacked(batches.block, for_xla=xla)]
         return lambda: _tf.call_flat(loop, inputs, loop.captured_inputs)
 
     def _trace_loop(self, xla: bool) -> Any:
@@ -184,20 +184,13 @@ def tensors_at(block: Block, index: int) -> list[Any]:
     return list(map(as_tensor, block.leaves(index)))
 
 
-def stacked(block: Block, padded: bool) -> list[tf.Tensor]:
-    """Returns the block's columns, with the length of its capacity if they are `padded`."""
-    if padded not in block.tensors:  # A block with batch hooks is run a step at a time.
-        missing = block.spec.capacity - block.size if padded else 0
-        block.tensors[padded] = [_padded(c[: block.size], missing) for c in block.columns]
-    return block.tensors[padded]
-
-
-def _padded(batches: np.ndarray, missing: int) -> tf.Tensor:
-    if not missing:
-        return tf.constant(batches)
-    padded = np.zeros((len(batches) + missing, *batches.shape[1:]), batches.dtype)
-    padded[: len(batches)] = batches
-    return tf.constant(padded)
+def stacked(block: Block, for_xla: bool) -> list[tf.Tensor]:
+    """Returns the block's columns. For XLA they have the length of its capacity."""
+    if for_xla not in block.tensors:  # A block with batch hooks is run a step at a time.
+        length = block.spec.capacity if for_xla else block.size
+        columns = (padded(column[: block.size], length) for column in block.columns)
+        block.tensors[for_xla] = list(map(tf.constant, columns))
+    return block.tensors[for_xla]
 
 
 def _is_number(value: Any) -> bool:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from kerasloop import _keras, backend
-from kerasloop.updates.ownership import WeightAt, method_name, owned_variables, selectors
+from kerasloop.updates.ownership import DEFAULT, WeightAt, method_name, owned_variables, selectors
 from kerasloop.updates.update import Update
 from kerasloop.updates.variables import build_for_indices, unwrapped, weight_indices
 from kerasloop.utils.checks import error_message, listed, warn
@@ -152,6 +152,14 @@ class OptimizerGroup(keras.optimizers.Optimizer):
 
 def has_group(model: keras.Model) -> bool:
     return isinstance(getattr(model, "optimizer", None), OptimizerGroup)
+
+
+def optimizers_by_name(model: keras.Model) -> Mapping[str, keras.Optimizer]:
+    """Returns what `model.optimizers` does, unless the user has taken that name."""
+    optimizer = getattr(model, "optimizer", None)
+    if isinstance(optimizer, OptimizerGroup):
+        return optimizer.by_name
+    return {} if optimizer is None else {DEFAULT: optimizer}
 
 
 def _checked(optimizers: Mapping[str, Any]) -> dict[str, Update]:

@@ -77,12 +77,11 @@ class SharedLoss:
     loss: Callable[..., Any] | None  # None is the compiled loss.
     identity: Any = None
     repeat: int = 1
-    # The compiled loss holds its own.
-    regularizers: Regularizers = dataclasses.field(default_factory=lambda: Regularizers({}))
 
-    @property
-    def names(self) -> list[str]:
-        return [member.name for member in self.members]
+    def __post_init__(self) -> None:
+        self.names = [member.name for member in self.members]
+        penalized = self.members if self.loss else []  # The compiled loss holds its own penalties.
+        self.regularizers = Regularizers({member.name: member.variables for member in penalized})
 
 
 class Evaluation(NamedTuple):

@@ -13,9 +13,8 @@ from keras import ops
 
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Scope
-from kerasloop.updates.group import has_group
+from kerasloop.updates.group import has_group, optimizers_by_name
 from kerasloop.updates.losses import Member
-from kerasloop.updates.ownership import DEFAULT
 from kerasloop.updates.variables import RATE, by_rate_key, weights_by_layer
 from kerasloop.utils.wrapping import patched, wrapped
 
@@ -55,7 +54,7 @@ class Meter:
 
     def expected_keys(self) -> list[str]:
         """Returns the keys of a step that hides nothing, but for those of the layers."""
-        optimizers = self._optimizers().items()
+        optimizers = optimizers_by_name(self._model).items()
         return [key for name, optimizer in optimizers for key in self._keys(name, optimizer, [])]
 
     def loss_key(self, name: str) -> str:
@@ -94,7 +93,7 @@ class Meter:
     # Listening to other steps
 
     def _listening(self) -> contextlib.ExitStack:
-        stack, optimizers = contextlib.ExitStack(), self._optimizers()
+        stack, optimizers = contextlib.ExitStack(), optimizers_by_name(self._model)
         for name, one in optimizers.items():
             for method, wrapper in (("apply", self._apply), ("stateless_apply", self._stateless)):
                 stack.enter_context(wrapped([one], method, functools.partial(wrapper, name, one)))
@@ -152,12 +151,6 @@ class Meter:
             norms = {key: _root_of_sum(terms[key]) for key in self._norm_keys(name, variables)}
             rates = self._rated(name, optimizer).items()
             return {key: _mean(one.learning_rate) for key, one in rates} | norms
-
-    def _optimizers(self) -> dict[str, keras.Optimizer]:
-        optimizer = self._model.optimizer
-        if has_group(self._model):
-            return dict(optimizer.by_name)
-        return {} if optimizer is None else {DEFAULT: optimizer}
 
     def _keys(self, name: str, optimizer: keras.Optimizer, variables: Any) -> list[str]:
         rates, norms = self._rated(name, optimizer), self._norm_keys(name, variables)

@@ -1,14 +1,15 @@
 """The plans of the two steps: which losses each calls, and which variables each loss moves."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from kerasloop import _keras, backend
-from kerasloop.updates.group import has_group
-from kerasloop.updates.losses import Member, Regularizers, SharedLoss
+from kerasloop.updates.group import optimizers_by_name
+from kerasloop.updates.losses import Member, SharedLoss
 from kerasloop.updates.ownership import (
     DEFAULT,
     after_function,
@@ -24,10 +25,8 @@ from kerasloop.updates.variables import (
     mark_built_if_without_call,
 )
 from kerasloop.utils.checks import warn
-from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.introspection import is_overridden, updates_of
 from kerasloop.utils.wrapping import patched
-
-TestPlan = list[tuple[SharedLoss, list[str]]]  # Each distinct loss, with the updates that log it.
 
 
 class Planner:
@@ -38,11 +37,10 @@ class Planner:
     """
 
     def __init__(self, model: keras.Model, dry_run: Callable[..., None]) -> None:
-        group = model.optimizer if has_group(model) else None
         self._model = model
         self._dry_run = dry_run
-        self._updates = group.updates if group else {DEFAULT: Update(model.optimizer)}
-        self._optimizers = group.by_name if group else {DEFAULT: model.optimizer}
+        self._updates = updates_of(model) or {DEFAULT: Update(model.optimizer)}
+        self._optimizers = optimizers_by_name(model)
         self._tested = [name for name, update in self._updates.items() if update.validate]
         self.identities = {name: loss_identity(model, u) for name, u in self._updates.items()}
         self.differ = len(self._tested) < len(self._updates)
@@ -50,7 +48,7 @@ class Planner:
         self.built_for_fit: set[bool] = set()  # By `is_testing`, what Keras's `fit` has built.
         self.plan: list[SharedLoss] | None = None  # Of training.
         self._planned_for: list[int] = []  # The ids of the weights that were trainable.
-        self._test_plan: TestPlan | None = None
+        self._test_plan: list[SharedLoss] | None = None
 
     @property
     def tests_only_metrics(self) -> bool:
@@ -84,7 +82,7 @@ class Planner:
                 "Give the model a `call`, and pass `loss` or `metrics` to `compile`."
             )
 
-    def for_testing(self, data: Any) -> TestPlan:
+    def for_testing(self, data: Any) -> list[SharedLoss]:
         if not self.differ:
             self.for_training(data)  # Which builds, and notices a layer that was frozen.
         if self._test_plan is None:
@@ -141,38 +139,39 @@ class Planner:
             for name, identity in self._present_identities().items()
         }
 
+    def _member(self, name: str, owned: dict[str, Any]) -> Member:
+        update, optimizer = self._updates[name], self._optimizers.get(name)
+        after = after_function(self._model, name, update)
+        return Member(name, optimizer, owned.get(name, []), update.every, after)
+
     def _make_plan(self) -> list[SharedLoss]:
-        plan: list[SharedLoss] = []
         owned, functions = owned_variables(self._model, self._updates), self._distinct_losses()
-        for name, update in self._updates.items():
-            if not owned[name]:
-                continue
-            identity, after = self.identities[name], after_function(self._model, name, update)
-            if (plan and (plan[-1].identity, plan[-1].repeat)) != (identity, update.repeat):
-                plan.append(SharedLoss([], functions[identity], identity, update.repeat))
-            member = Member(name, self._optimizers[name], owned[name], update.every, after)
-            plan[-1].members.append(member)
+        neighbours = itertools.groupby(
+            (name for name in self._updates if owned[name]),
+            key=lambda name: (self.identities[name], self._updates[name].repeat),
+        )
+        plan = [
+            SharedLoss([self._member(name, owned) for name in names], functions[loss], loss, repeat)
+            for (loss, repeat), names in neighbours
+        ]
         if not plan:
             if not self.has_compiled_loss:
                 raise ValueError("Every update is frozen, so there is nothing to train or to log.")
             warn("The model does not have any trainable weights.")
         if self.has_compiled_loss and all(shared.loss for shared in plan):
             plan.append(SharedLoss([], None))  # It moves nothing, but the logs need it.
-        for shared in plan:
-            if shared.loss:
-                shared.regularizers = Regularizers({name: owned[name] for name in shared.names})
         return plan
 
-    def _make_test_plan(self) -> TestPlan:
+    def _make_test_plan(self) -> list[SharedLoss]:
+        """Has each distinct loss once, with the updates that log it."""
         identities, owned = self._present_identities(), {}
         if not self.differ:  # As in training, a frozen update is left out.
             identities = {name: one.identity for one in self.plan or () for name in one.names}
         with contextlib.suppress(ValueError):  # Training's layers may not be built yet.
             owned = owned_variables(self._model, self._updates)
-        plan: TestPlan = []
+        plan = []
         for identity, loss in self._distinct_losses().items():
             names = [name for name, its in identities.items() if its == identity]
-            regularizers = Regularizers({name: owned.get(name, []) for name in names if loss})
             if names or loss is None:
-                plan.append((SharedLoss([], loss, identity, regularizers=regularizers), names))
+                plan.append(SharedLoss([self._member(one, owned) for one in names], loss, identity))
         return plan

@@ -87,11 +87,10 @@ class UpdateStep:
         logs: Logs = {}
         with self.planner.testing():
             with self._watching(), self._checking_numbers():
-                for shared, names in (plan := self.planner.for_testing(first_part(data))):
-                    shard = functools.partial(self._test_shard, shared, names)
+                for shared in (plan := self.planner.for_testing(first_part(data))):
                     with shared.regularizers.watching():
-                        logs |= replicas.sum(shard, data)
-            return self._final_logs(logs, [shared for shared, _ in plan], replicas)
+                        logs |= replicas.sum(functools.partial(self._test_shard, shared), data)
+            return self._final_logs(logs, plan, replicas)
 
     def listed_metrics(self, metrics: list[keras.Metric]) -> list[keras.Metric]:
         """Returns what `model.metrics` lists of those that Keras finds."""
@@ -210,7 +209,7 @@ class UpdateStep:
             return {key: (value + rest[key] * (times - 1)) / times for key, value in first.items()}
 
     def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any, Any]:
-        evaluate = functools.partial(self._evaluate, shared, shared.names, shard, True)
+        evaluate = functools.partial(self._evaluate, shared, shard, True)
         with backend.losses_of(self._model, shard):
             record, objectives, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
@@ -227,19 +226,18 @@ class UpdateStep:
             _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
 
-    def _test_shard(self, shared: SharedLoss, names: list[str], shard: Shard) -> Logs:
+    def _test_shard(self, shared: SharedLoss, shard: Shard) -> Logs:
         with backend.losses_of(self._model, shard):
             if self.planner.tests_only_metrics:
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(shard.data)
                 y_pred = _keras.forward(self._model, x, training=False)
                 logs = self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
                 return shard.weigh_logs(logs)
-            _, outputs, record = self._evaluate(shared, names, shard, False)
+            _, outputs, record = self._evaluate(shared, shard, False)
             return shard.weigh_logs(record(outputs))
 
-    def _evaluate(
-        self, shared: SharedLoss, names: list[str], shard: Shard, training: bool
-    ) -> Evaluation:
+    def _evaluate(self, shared: SharedLoss, shard: Shard, training: bool) -> Evaluation:
+        names = shared.names
         if shared.loss is None:
             return losses.compiled_evaluation(self._model, names, shard, training)
         result = shared.loss(shard.data, training)

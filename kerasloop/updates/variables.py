@@ -15,6 +15,7 @@ from kerasloop.utils.introspection import (
     held_by,
     is_overridden,
     plain_numbers,
+    updates_of,
 )
 
 Numbers = dict[keras.Layer, Values]
@@ -214,8 +215,7 @@ def preserved(variables: Iterable[Any]) -> Iterator[None]:
 
 def has_own_code(model: keras.Model) -> bool:
     """Tells whether an update has a loss or an `after`. Any other step keeps the rules of `fit`."""
-    updates = getattr(model.optimizer, "updates", {}).values()
-    return any(update.loss or update.after for update in updates)
+    return any(update.loss or update.after for update in updates_of(model).values())
 
 
 def numbers_of(model: keras.Model) -> Numbers:

@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 import keras
@@ -55,6 +55,16 @@ def pipeline_class(model_class: type) -> type | None:
         if cls.__module__.startswith("keras_hub.") and "preprocess_samples" in vars(cls):
             return cls
     return None
+
+
+def packages_of(value: Any) -> set[str]:
+    """Returns the packages that define the value's class and its bases."""
+    return {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+
+
+def updates_of(model: keras.Model) -> Mapping[str, Any]:
+    """Returns the `Update`s by name. A model with a single optimizer has none."""
+    return getattr(model.optimizer, "updates", {})
 
 
 def held_by(layers: list[Any], kind: Any) -> list[Any]:
