@@ -207,13 +207,18 @@ def restore_extra_state(model: keras.Model, state: dict[str, Any]) -> None:
 
 
 def composite_dtype(value: Any) -> Any:
-    """Returns what a ragged or sparse tensor has for a dtype, and None for any other value."""
+    """Returns a stand-in for the dtype of a tensor that NumPy cannot hold, and otherwise None."""
     return None
 
 
 def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> Any:
     """Returns a sparse tensor of these entries, which may come in any order."""
     raise NotImplementedError
+
+
+def dense_if_needed(value: Any) -> Any:
+    """Makes a sparse tensor dense if the operations of Keras take no other."""
+    return value
 
 
 def to_components(value: Any) -> list[Any]:

@@ -298,7 +298,13 @@ def traced_batch(structure: Structure, leaves: list[Any]) -> Any:
 
 
 def composite_dtype(value: Any) -> Any:
-    return ("sparse", value.dtype) if isinstance(value, BCOO) else None
+    if isinstance(value, BCOO):
+        return "sparse", value.dtype
+    return ("key", value.dtype) if _is_key(value) else None
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> BCOO:
@@ -309,4 +315,6 @@ def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> BCOO:
 
 
 def to_components(value: Any) -> list[Any]:
-    return [value.indices, value.data] if isinstance(value, BCOO) else [value]
+    if isinstance(value, BCOO):
+        return [value.indices, value.data]
+    return [jax.random.key_data(value) if _is_key(value) else value]

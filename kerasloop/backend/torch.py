@@ -185,6 +185,10 @@ def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> torch.
     return torch.sparse_coo_tensor(places, torch.tensor(values), [*shape], check_invariants=True)
 
 
+def dense_if_needed(value: Any) -> Any:
+    return value.to_dense() if "sparse" in str(getattr(value, "layout", "")) else value
+
+
 def to_components(value: Any) -> list[Any]:
     if not composite_dtype(value):
         return [value]

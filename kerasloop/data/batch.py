@@ -103,7 +103,8 @@ class Block:
     def append(self, leaves: list[Any]) -> None:
         """Copies the arrays, since a source may reuse them."""
         for column, leaf in zip(self.columns, leaves, strict=True):
-            column[self.size] = leaf
+            # Without the dots, a column of single strings would hold arrays.
+            column[self.size if isinstance(column, list) else (self.size, ...)] = leaf
         self.size += 1
 
     def leaves(self, index: int) -> list[Any]:
@@ -238,8 +239,7 @@ def dense_targets(block: Block) -> Block:
         if isinstance(block.spec.dtypes[index], np.dtype | str):
             continue
         if hasattr(leaf := columns[index][0], "indices"):
-            is_torch = hasattr(leaf, "to_dense")  # There Keras has no sparse tensors.
-            dense = leaf.to_dense() if is_torch else ops.convert_to_tensor(leaf, sparse=False)
+            dense = ops.convert_to_tensor(backend.dense_if_needed(leaf), sparse=False)
             columns[index] = ops.convert_to_numpy(dense)[None]
     return block if block.spec.stacks else block.with_columns(columns).view(0, 1, most_batches=1)
 

@@ -75,7 +75,8 @@ def as_leaf(value: Any) -> Any:
     if _is_column(value):
         return as_leaf(value[:])
     if hasattr(value, "iloc"):
-        return FrameRows(value)[:]
+        is_flat = value.ndim == 1 and not _holds_vectors(value.to_numpy())
+        return FrameRows(value)[:][:, 0] if is_flat else FrameRows(value)[:]
     if np.ma.is_masked(value):
         row = np.argwhere(np.atleast_1d(np.ma.getmaskarray(value)))[0, 0]
         raise ValueError(
@@ -133,13 +134,6 @@ def _side_by_side(columns: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
     if len(columns) == 1 and columns[0].ndim > 1:
         return columns[0].astype(dtype)
     return np.hstack([column.reshape(len(column), -1).astype(dtype) for column in columns])
-
-
-def flat_if_series(value: Any) -> Any:
-    """Returns a series as an array of one axis, as a KerasHub task reads it."""
-    is_series = hasattr(value, "iloc") and value.ndim == 1
-    is_flat = is_series and not _holds_vectors(value.to_numpy())
-    return FrameRows(value)[:][:, 0] if is_flat else value
 
 
 class FrameRows:
@@ -203,12 +197,12 @@ class FrameRows:
         return f"the column {self._frame.columns.tolist()[index]!r}"
 
 
-def by_rows(value: Any) -> Any:
+def by_rows(value: Any, is_task: bool) -> Any:
     """Returns something with a `shape`, that takes a slice or an array of row numbers."""
     if _is_scipy(value):
         return CompositeRows(value)
-    if hasattr(value, "iloc"):
-        return FrameRows(value)
+    if hasattr(value, "iloc"):  # A KerasHub task reads a series as an array of one axis.
+        return as_leaf(value) if is_task and value.ndim == 1 else FrameRows(value)
     if _is_stored(value):
         return StoredRows(value)
     leaf = as_leaf(value)

@@ -14,7 +14,7 @@ import numpy as np
 from kerasloop import backend
 from kerasloop.backend.base import Context
 from kerasloop.data.batch import BatchSpec, Block, bounds, checksum, joined_parts
-from kerasloop.data.convert import CompositeRows, by_rows, flat_if_series, floatx, is_stream
+from kerasloop.data.convert import CompositeRows, by_rows, floatx, is_stream
 from kerasloop.utils.checks import error_message
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import is_overridden, pipeline_class, updates_of
@@ -234,7 +234,7 @@ class Table:
             kind = type(streams[0]).__name__
             raise TypeError(f"Expected arrays in {name}, and found a {kind}. {_USE_ZIP}")
         try:
-            leaves = list(map(by_rows, map(flat_if_series, leaves) if reading.is_task else leaves))
+            leaves = [by_rows(leaf, reading.is_task) for leaf in leaves]
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {name}: {error}") from error
         sizes = [leaf.shape[0] if len(leaf.shape) else None for leaf in leaves]
@@ -336,7 +336,7 @@ class ArraySource(Source):
         columns = Block.of(spec, capacity=spec.capacity).columns
         for column, array in zip(columns, self._table.arrays, strict=True):
             if isinstance(array, CompositeRows):
-                column[0] = array[chosen]
+                column[0] = backend.dense_if_needed(array[chosen])
             else:
                 _copy_rows(array, chosen, column[:size])
         return Block(spec, columns, size)

@@ -15,10 +15,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerasloop import _keras
+from kerasloop import _keras, backend
 from kerasloop.data import randomness
 from kerasloop.data.batch import MAX_BLOCK_STEPS, OPAQUE, BatchSpec, Block, arrays_in, split_parts
-from kerasloop.data.convert import as_leaf, flat_if_series, is_array
+from kerasloop.data.convert import as_leaf, is_array
 from kerasloop.data.source import Order, Reading
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import reachable
@@ -240,18 +240,19 @@ class Stream:
         leaves: list[Any] = []
         try:
             structure = flatten(batch, leaves, *self._nesting)
-            if self.reading.is_task:
-                leaves = list(map(flat_if_series, leaves))
             return structure, list(map(self._torch_leaf if self._is_torch else as_leaf, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 
     def _torch_leaf(self, leaf: Any) -> Any:
         """A step on PyTorch is plain Python, so only the data of other libraries is converted."""
+        is_custom = self.reading.has_custom_step  # For any other, the runner makes tensors dense.
         if ops.is_tensor(leaf):
-            return leaf if self.reading.has_custom_step else leaf.detach()
+            return leaf if is_custom else leaf.detach()
         is_data = is_array(leaf) or isinstance(leaf, numbers.Number | list)
-        return as_leaf(leaf) if is_data and not isinstance(leaf, str | bytes) else leaf
+        if not is_data or isinstance(leaf, str | bytes):
+            return leaf
+        return backend.dense_if_needed(as_leaf(leaf)) if is_custom else as_leaf(leaf)
 
     def _checked_spec(self, structure: Structure, leaves: list[Any]) -> BatchSpec | None:
         """Returns None for a batch without rows, as `range(rows // size + 1)` may end on."""

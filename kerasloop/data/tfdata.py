@@ -123,8 +123,9 @@ class DatasetStream(Stream):
         for block, _, _ in into[known:]:
             if block.spec != self._spec:
                 self._spec, self._alike = block.spec, 0
-            # A `tf.function` cannot take an iterator of dataclasses.
-            if self._dense and block.spec.capacity > 1 and not has_record(block.spec.structure):
+            # A `tf.function` can neither take an iterator of dataclasses nor store no numbers.
+            is_odd = has_record(block.spec.structure) or not all(map(all, block.spec.shapes))
+            if self._dense and block.spec.capacity > 1 and not is_odd:
                 self._alike += block.size
 
     def _read_bulk(self, into: list[Drawn], spec: BatchSpec, count: int) -> None:

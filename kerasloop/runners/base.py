@@ -109,7 +109,8 @@ class Runner:
         self._watches_effects = watches_effects
         self._traces: Traces | None = None
         self._begun = 0
-        self._checks_scaling = method == "train_step" and is_overridden(self._model, method)
+        self._is_custom = is_overridden(self._model, method)
+        self._checks_scaling = self._is_custom and method == "train_step"
         try:
             inspect.signature(getattr(self._model, method)).bind(*self.step_arguments)
         except TypeError:

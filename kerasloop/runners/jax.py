@@ -137,7 +137,7 @@ class JaxRunner(Runner):
     def _trace(self, block: Block, index: int) -> TracedStep:
         """Returns the trace for such batches. One that made variables is thrown away."""
         traces, read = self._mixin.traces_of(self._method), self._read or []
-        entries = tuple(column[0].nse for column in block.columns if isinstance(column, list))
+        entries = tuple(getattr(c[0], "nse", 0) for c in block.columns if isinstance(c, list))
         key = block.spec, entries, self._record_steps, self._placement
         for _ in range(_MOST_TRACES + 1):
             traced = traces.steps.get(key)

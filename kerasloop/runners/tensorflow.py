@@ -27,7 +27,6 @@ from kerasloop.updates.group import has_group
 from kerasloop.updates.variables import all_optimizers, forward_pass, has_call, mark_built
 from kerasloop.utils.checks import warn
 from kerasloop.utils.codec import State
-from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.nest import unflatten
 from kerasloop.utils.wrapping import attribute, wrapped
 
@@ -78,7 +77,7 @@ class TensorFlowRunner(Runner):
         model, batch = self._model, self._batch_at(block, 0)
         if self._strategy:
             self._build_under_strategy(first_part(batch))
-        elif not is_overridden(model, self._method):
+        elif not self._is_custom:
             updates = self._mixin.updates() if has_group(model) else None
             if self.runs_python and (not updates or updates.planner.has_compiled_loss):
                 # Outside any trace, so that what a layer's `build` assigns takes effect.
@@ -188,7 +187,7 @@ class TensorFlowRunner(Runner):
             if self._strategy is None:
                 return method(data)
             replicas = StrategyReplicas(self._mixin, self._strategy, self._source)
-            if is_overridden(model, self._method):
+            if self._is_custom:
                 return replicas.on_first_device(replicas.run_custom_step(method, data))
             updates = self._mixin.updates()
             step = updates.train if self._method == "train_step" else updates.test
@@ -206,7 +205,7 @@ class TensorFlowRunner(Runner):
             self._eager_handles[id(handle)] = handle
 
     def _build_under_strategy(self, batch: Any) -> None:
-        mixin, model, is_custom = self._mixin, self._model, is_overridden(self._model, self._method)
+        mixin, model, is_custom = self._mixin, self._model, self._is_custom
         if has_call(model) or not is_custom:
             # A custom step may take batches that `call` does not. Its trace builds then.
             excused = (ValueError, RuntimeError) if is_custom else ()

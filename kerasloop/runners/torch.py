@@ -18,7 +18,6 @@ from kerasloop.data.convert import is_finite
 from kerasloop.data.feed import Cluster
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
 from kerasloop.updates.variables import has_own_code, mark_built
-from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.nest import unflatten
 
 
@@ -55,7 +54,7 @@ class TorchRunner(Runner):
         mark_built(self._model)
 
     def stage(self, block: Block) -> None:
-        _on_device(block)
+        self._on_device(block)
 
     def effects(self, known: list[Any]) -> Effects:
         return self._watch.effects(known) if self._watch else Effects([], [])
@@ -100,12 +99,29 @@ class TorchRunner(Runner):
 
     def _batch_at(self, block: Block, index: int) -> Any:
         model = self._model
-        if not (block.spec.stacks or has_own_code(model) or is_overridden(model, self._method)):
+        if not (block.spec.stacks or has_own_code(model) or self._is_custom):
             self._refuse_strings(block)
         # A copy has the same alignment wherever it was in its block, and so rounds alike.
-        columns = _on_device(block)
+        columns = self._on_device(block)
         leaves = (c[index].clone() if isinstance(c, torch.Tensor) else c[index] for c in columns)
         return unflatten(block.spec.structure, leaves)
+
+    def _on_device(self, block: Block) -> list[Any]:
+        """Returns the block's columns, each copied to Keras's device in one piece."""
+        if "columns" not in block.tensors:
+            columns = (column[: block.size] for column in block.columns)
+            block.tensors["columns"] = list(map(self._column, columns, block.spec.dtypes))
+        return block.tensors["columns"]
+
+    def _column(self, batches: Any, dtype: Any) -> Any:
+        if isinstance(dtype, np.dtype):
+            # Without a dtype, Keras would narrow int64, which loses digits and which losses need.
+            name = dtype.name.replace("uint64", "int64")
+            return batches if dtype.kind == "O" else ops.convert_to_tensor(batches, name)
+        if dtype is OPAQUE:
+            return batches
+        tensor = batches[0] if self._is_custom else backend.dense_if_needed(batches[0])
+        return [tensor.to(ops.zeros(()).device)]
 
     def _stop_is_asked(self) -> bool:
         model = self._model
@@ -156,23 +172,6 @@ class ParameterWatch(torch.overrides.TorchFunctionMode):
             else:
                 read.append((f"a parameter of the shape {variable.shape}", variable))
         return Effects(changed, read)
-
-
-def _on_device(block: Block) -> list[Any]:
-    """Returns the block's columns, each copied to Keras's device in one piece."""
-    if "columns" not in block.tensors:
-        columns = (column[: block.size] for column in block.columns)
-        block.tensors["columns"] = list(map(_column, columns, block.spec.dtypes))
-    return block.tensors["columns"]
-
-
-def _column(batches: Any, dtype: Any) -> Any:
-    # Without a dtype, Keras would narrow int64, which loses digits and which torch's losses need.
-    if isinstance(dtype, np.dtype):
-        return batches if dtype.kind == "O" else ops.convert_to_tensor(batches, dtype.name)
-    if dtype is OPAQUE:
-        return batches
-    return [batches[0].to_dense().to(ops.zeros(()).device)]  # Keras has no sparse operations here.
 
 
 def _kept(log: Any) -> Any:

@@ -95,7 +95,10 @@ def leaves_of(batch: Any) -> list[Any]:
 
 
 def sorted_keys(mapping: Mapping[Any, Any]) -> _SortedKeys:
-    keys = _SortedKeys(sorted(mapping))
+    try:
+        keys = _SortedKeys(sorted(mapping))
+    except TypeError:  # Such as names beside numbers.
+        keys = _SortedKeys(sorted(mapping, key=repr))
     keys.as_written = tuple(mapping)
     return keys
 

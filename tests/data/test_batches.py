@@ -5,7 +5,9 @@ import dataclasses
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.sparse
 from helpers import BACKEND, EAGER, Kill, assert_close, only_on, raising, user_warnings
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -192,6 +194,69 @@ def test_nesting_and_shapes_may_change_from_batch_to_batch(engine):
     assert totals == [4, 2, 19, 4]
 
 
+@pytest.mark.parametrize(
+    "leaf",
+    [pd.Series([1.0, 2]), pd.Series([1, 2], dtype="uint8"), np.array([3, 2**31 - 1], "uint64")],
+)
+def test_a_series_keeps_its_one_axis_and_unsigned_ids_their_values(leaf):
+    ours, theirs, batches = Receiving(), Receiving(), [(np.ones(2, "float32"), leaf)]
+    theirs.fit((batch for batch in batches), shuffle=False, verbose=0)
+    ours.fit_custom(iter(batches), verbose=0)
+    assert ours.described[0][1][1][2] == leaf.tolist()
+    assert ours.received[0][1].shape == theirs.received[0][1].shape
+
+
+def test_the_keys_of_a_batch_need_no_order(tmp_path):
+    class ByKey(Receiving):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments[:-1], [arguments[-1]["a"], arguments[-1][1]])
+
+    batch, model = {"a": np.ones(2, "int32"), 1: np.zeros(2, "int32")}, ByKey()
+    source = loader_of([batch]) if BACKEND == "torch" else iter([batch])
+    model.fit_custom(source, checkpoint=tmp_path, verbose=0)
+    assert [leaf.tolist() for leaf in map(np.asarray, model.received[0])] == [[1, 1], [0, 0]]
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("leaf", ["task", np.zeros(0, "float32"), np.zeros((2, 0), "int32")])
+def test_a_dataset_may_hold_one_string_or_no_numbers(leaf):
+    """It is long enough to be read in bulk."""
+
+    class Counting(Receiving):
+        def train_step(self, data):
+            is_text = data["leaf"].dtype == "string"
+            size = library.strings.length(data["leaf"]) if is_text else library.size(data["leaf"])
+            self.weight.assign_add(ops.sum(data["x"]) + ops.cast(size, "float32"))
+            return {}
+
+    model = Counting()
+    model.compile("sgd")
+    data = library.data.Dataset.from_tensors({"x": np.ones(2, "float32"), "leaf": leaf})
+    model.fit_custom(data.repeat(40), engine="graph", verbose=0)
+    assert model.weight.numpy() == 40 * (6 if isinstance(leaf, str) else 2)
+
+
+@only_on("jax")
+@pytest.mark.parametrize("engine", ["xla", "eager"])
+def test_a_batch_may_hold_a_random_key_and_resumes(tmp_path, engine):
+    def loss(model, data, training):
+        return model.weight * library.random.normal(data["key"]) * ops.sum(data["x"])
+
+    def train(**options):
+        model = kerasloop.mix_in(keras.Model())
+        model.weight = model.add_weight((), "zeros")
+        model.compile({"default": kerasloop.Update(keras.optimizers.SGD(1.0), loss=loss)})
+        batches = ({"key": key, "x": np.ones(1, "float32")} for key in keys)
+        model.fit_custom(batches, checkpoint=tmp_path, engine=engine, verbose=0, **options)
+        return model.weight.numpy()
+
+    keys = list(map(library.random.key, range(4)))
+    with user_warnings() as warned:
+        train(max_steps=2)
+        assert train() == pytest.approx(-sum(map(library.random.normal, keys)))
+    assert warned == []
+
+
 # On PyTorch
 
 
@@ -216,6 +281,23 @@ def test_a_step_gets_the_very_lists_objects_and_tensors(tmp_path, as_source, che
     assert model.described == list(map(described, batches))
     assert model.received[3] is batches[3]
     assert model.received[5][0] is half
+
+
+@only_on("torch")
+def test_torchs_sparse_and_nested_tensors_stay_so_and_scipys_are_made_dense():
+    class Keeping(Receiving):
+        def train_step(self, data):
+            self.received.append(data)
+            return {}
+
+    eye, model = library.eye(2), Keeping()
+    nested = library.nested.nested_tensor([eye[0], eye[1, :1]], layout=library.jagged)
+    own, other = [eye.to_sparse(), eye.to_sparse_csr(), nested], scipy.sparse.eye(2, format="csr")
+    model.fit_custom(iter([[*own, other]]), verbose=0)
+    model.fit_custom(other, shuffle=False, verbose=0)
+    (*kept, streamed), gathered = model.received
+    assert list(map(id, kept)) == list(map(id, own))
+    assert streamed.tolist() == gathered.tolist() == eye.tolist()
 
 
 @only_on("torch")
