@@ -91,6 +91,20 @@ def test_no_constructor_takes_more_than_five_positional_arguments():
     assert {name: count for name, count in counts.items() if count > 5} == {"Update": 7}
 
 
+def test_no_object_of_ours_is_wired_up_by_assignment():
+    """Only records are assigned to from outside, and the objects of other libraries."""
+    records = {"progress", "keys", "state_of"}
+    of_keras = {"model", "history", "inner", "board", "optimizer", "unwrapped", "trackers"}
+    of_others = {"operation", "extended", "graph", "options", "parameter", "bar", "_bar", "error"}
+    owners = {
+        re.split(r"[(\[]", ast.unparse(node.value))[0].rpartition(".")[2]
+        for tree in TREES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+    assert owners == {"self"} | records | of_keras | of_others
+
+
 def test_every_module_and_class_has_a_docstring():
     bare = [
         (module, getattr(node, "name", None))

@@ -85,6 +85,19 @@ def test_an_integer_that_would_be_cut_is_refused_after_the_blocks_before_it(engi
     assert model.trained() == [7]
 
 
+def test_the_width_of_integers_follows_jaxs_setting_from_call_to_call():
+    class Taking(Tape):
+        def train_step(self, state, data):
+            seen.append(int(data[0]))
+            return {}, state
+
+    seen, options = [], {"engine": "eager", "verbose": 0}
+    Taking().fit_custom(iter([np.array([7])]), **options)
+    with jax.enable_x64():
+        Taking().fit_custom(iter([np.array([2**40])]), **options)
+    assert seen == [7, 2**40]
+
+
 def compiles(caplog):
     return [
         text
