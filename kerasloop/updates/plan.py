@@ -140,9 +140,8 @@ class Planner:
         }
 
     def _member(self, name: str, owned: dict[str, Any]) -> Member:
-        update, optimizer = self._updates[name], self._optimizers.get(name)
-        after = after_function(self._model, name, update)
-        return Member(name, optimizer, owned.get(name, []), update.every, after)
+        after = after_function(self._model, name, update := self._updates[name])
+        return Member(name, self._optimizers.get(name), owned[name], update.every, after)
 
     def _make_plan(self) -> list[SharedLoss]:
         owned, functions = owned_variables(self._model, self._updates), self._distinct_losses()
@@ -172,6 +171,7 @@ class Planner:
         plan = []
         for identity, loss in self._distinct_losses().items():
             names = [name for name, its in identities.items() if its == identity]
-            if names or loss is None:
-                plan.append(SharedLoss([self._member(one, owned) for one in names], loss, identity))
+            members = [Member(name, None, owned.get(name, [])) for name in names]  # Nothing moves.
+            if members or loss is None:
+                plan.append(SharedLoss(members, loss, identity))
         return plan
