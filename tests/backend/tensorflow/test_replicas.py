@@ -14,7 +14,7 @@ from keras.optimizers import SGD, Adam
 from replicated import X, Y
 
 import kerasloop
-from kerasloop import Update
+from kerasloop import Update, _tf
 
 RNG = np.random.default_rng(0)
 # Nearly all that is masked or ignored lies in the second half.
@@ -220,9 +220,10 @@ def test_gradients_take_one_batched_reduction_and_each_device_applies_its_own_co
 # Distributed datasets
 
 
-def network(*middle):
+def network(*middle, convolves=True):
     keras.utils.set_random_seed(0)
-    stack = [keras.Input((None, 3)), layers.Conv1D(4, 2), *middle, layers.GlobalMaxPooling1D()]
+    first = layers.Conv1D(4, 2) if convolves else layers.Dense(4)
+    stack = [keras.Input((None, 3)), first, *middle, layers.GlobalMaxPooling1D()]
     model = kerasloop.mix_in(keras.Sequential([*stack, layers.Dense(2, "softmax")]))
     model.compile(SGD(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
@@ -276,7 +277,9 @@ def test_a_replica_without_rows_adds_nothing(engine, synchronized):
         keras.utils.set_random_seed(0)
         with scope():
             norms = [layers.BatchNormalization(synchronized=True)] * synchronized
-            model = network(*norms, layers.LSTM(3, return_sequences=True, bias_regularizer="l2"))
+            recurrent = layers.LSTM(3, return_sequences=True, bias_regularizer="l2")
+            # oneDNN's convolution gives no rows the wrong shape, on which `fit` fails too.
+            model = network(*norms, recurrent, convolves=not (synchronized and _tf.uses_onednn()))
         history = model.fit_custom(data, verbose=0, engine=engine, record_steps=True)
         return model.get_weights(), history.history, dict(history.steps)
 
