@@ -154,6 +154,7 @@ def test_the_lock_holds_when_a_callback_copies_the_folder(tmp_path):
     assert train(tmp_path / "copy", 2).trained() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_forked_worker_neither_drops_the_lock_nor_keeps_it(tmp_path):
     def has_the_lock_open():
         links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]

@@ -33,6 +33,7 @@ def test_the_iterator_of_a_dataset_is_one_pass():
     assert model.trained() == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", sorted({"auto", AUTO_ENGINE}))
 def test_shapes_may_change_at_any_batch(engine):
     lengths = [4] * 20 + [7, 4, 2] + [7] * 20

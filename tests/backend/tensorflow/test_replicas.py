@@ -48,6 +48,7 @@ def by_objects(model, data, training):
     return model.compute_loss(data[0], data[1], y_pred) + extra
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [{"body": "sgd", "head": "adam"}, {"default": by_objects}])
 def test_plain_fit_with_updates_matches_one_device(optimizer):
     def fitted(scope):
@@ -288,6 +289,7 @@ def test_a_replica_without_rows_adds_nothing(engine, synchronized):
     assert_close(trained(two_replicas().scope, parts), alone)
 
 
+@pytest.mark.slow
 def test_a_replica_without_rows_takes_masks_strings_and_ragged_and_sparse_tensors():
     def loss(model, data, training):
         words, bag, name, tokens, labels = data
@@ -306,6 +308,7 @@ def test_a_replica_without_rows_takes_masks_strings_and_ragged_and_sparse_tensor
     assert_close(model, alone)
 
 
+@pytest.mark.slow
 def test_parts_may_differ_in_length_and_an_empty_one_leaves_the_moving_means_alone():
     def parts():
         return ((SERIES[: 2 + i, : 2 + i], CLASSES[: 2 + i]) for i in range(3))
@@ -349,6 +352,7 @@ def test_parts_of_many_sizes_share_a_few_traces():
     assert_close(model, alone)
 
 
+@pytest.mark.slow
 def test_a_custom_step_takes_a_distributed_dataset_as_in_fit():
     class Own(kerasloop.CustomFitModel, keras.Sequential):
         def train_step(self, data):
