@@ -58,13 +58,36 @@ def direct_weights(layer: keras.Layer) -> list[keras.Variable]:
     return attribute(layer, "_trainable_variables") + never_trained_weights(layer)
 
 
-def reached_by_saving(model: keras.Model) -> set[int]:
-    """Returns the ids of the layers and optimizers that `save_weights` comes to."""
-    reached: set[int] = set()
-    # Keras 3.11 insists on a store of its own kind. It writes nothing to one that is false.
-    nowhere = type("Nowhere", (_WeightsStore.target,), {"__bool__": lambda _: False})
-    _save_state(model, object.__new__(nowhere), None, "", reached)
-    return reached
+def switches(model: keras.Model) -> list[Any]:
+    """Returns what can be frozen: the weights, and then the layers that have any."""
+    return [*model.weights, *(layer for layer in all_layers(model) if layer.weights)]
+
+
+def trainable_flags(model: keras.Model) -> list[bool]:
+    return [bool(one.trainable) for one in switches(model)]
+
+
+def set_trainable_flags(model: keras.Model, flags: list[bool]) -> None:
+    for one, flag in zip(switches(model), flags, strict=True):
+        # A layer's own setter would also set all that is inside it.
+        setattr(one, "_trainable" if isinstance(one, keras.Layer) else "trainable", flag)
+
+
+def saved_groups(model: keras.Model) -> tuple[list[Any], set[int]]:
+    """Returns each path that `save_weights` fills, with its metadata and its values by key.
+
+    The second result has the ids of the layers and the optimizers that it comes to.
+    """
+    groups, reached = list[Any](), set[int]()
+
+    def make(_: Any, path: str, metadata: Any = None) -> dict[str, Any]:
+        groups.append((path, metadata or {}, {}))
+        return groups[-1][2]
+
+    # Keras insists on a store of its own kind.
+    kind = type("Noting", (_WeightsStore.target,), {"make": make, "__bool__": lambda _: True})
+    _save_state(model, object.__new__(kind), None, "", reached)
+    return groups, reached
 
 
 def forward(model: keras.Model, x: Any, training: bool) -> Any:
@@ -119,11 +142,21 @@ def metric_direction(metric: keras.Metric) -> str | None:
 REGULARIZER = "_regularizer"  # A variable's.
 STORAGE = "_value"  # A variable's, which `value` may cast.
 RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
+VARIABLES = "_variables"  # An optimizer's list.
+application_counter = getter("_iterations")
 
 
 def applications(optimizer: keras.Optimizer) -> int:
     """Returns how often it was applied. Its `iterations` leave out those that only accumulate."""
-    return int(attribute(optimizer, "_iterations").numpy())
+    return int(application_counter(optimizer).numpy())
+
+
+def accumulators(optimizer: keras.Optimizer) -> tuple[int, list[keras.Variable]]:
+    """Returns where among its variables they begin, or would, and those that it has."""
+    averages = getattr(optimizer, "_model_variables_moving_average", [])
+    earlier = [application_counter(optimizer), attribute(optimizer, RATE), *averages]
+    start = sum(isinstance(one, keras.Variable) for one in earlier)
+    return start, list(getattr(optimizer, "_accumulated_gradients", []))
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ Scalars = dict[str, Any]  # Of float32.
 Context = contextlib.AbstractContextManager[Any]
 
 IS_STATELESS = False  # Whether Keras's steps take the variables' values, and return new ones.
+_FOLDED_WORDS = 8191
 
 
 class Scope(keras.StatelessScope):
@@ -182,6 +184,35 @@ def copies(variable: Any) -> Sequence[Any]:
 def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     """Returns a call that gives the variables their present values again."""
     raise NotImplementedError
+
+
+def host_view(variable: keras.Variable) -> np.ndarray:
+    """Returns the value. On a CPU that is no copy, so let go of it before the next step."""
+    raise NotImplementedError
+
+
+def checksum(variable: keras.Variable) -> int:
+    """Returns what `array_checksum` would give for the value."""
+    raise NotImplementedError
+
+
+def array_checksum(array: np.ndarray) -> int:
+    """Takes as long as reading the array, which is a third of what a CRC of it takes."""
+    return crc_of(folded(np.ravel(array).view(np.uint8), lambda part: part.view(np.int32)))
+
+
+def folded(data: Any, as_words: Callable[[Any], Any]) -> list[Any]:
+    """Returns the wrapping sums of the columns of flat data's 32-bit words, and what is left over.
+
+    The width is a prime, so the rows, columns and blocks of a weight do not line up with it.
+    """
+    end = len(data) - len(data) % (_FOLDED_WORDS * max(1, 4 // data.itemsize))
+    words = as_words(data[:end]).reshape(-1, _FOLDED_WORDS)
+    return [words.sum(0, dtype=words.dtype), data[end:]]
+
+
+def crc_of(arrays: list[Any]) -> int:
+    return zlib.crc32(b"".join(np.asarray(array).tobytes() for array in arrays))
 
 
 def generator_variables(model: keras.Model) -> list[Any]:

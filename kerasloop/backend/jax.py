@@ -71,6 +71,23 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     return lambda: assign(variables, copied(values))
 
 
+def host_view(variable: keras.Variable) -> np.ndarray:
+    value = variable.value  # It would keep any copy that NumPy asks for, so an alias is read.
+    shards = [shard.data for shard in value.addressable_shards]
+    return np.asarray(jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards))
+
+
+def checksum(variable: keras.Variable) -> int:
+    if all(device.platform == "cpu" for device in variable.value.devices()):  # NumPy is quicker.
+        return base.array_checksum(host_view(variable))
+    return base.crc_of(_folded(variable.value))
+
+
+@jax.jit
+def _folded(value: jax.Array) -> list[jax.Array]:
+    return base.folded(value.ravel(), lambda part: part.view(jnp.int32))
+
+
 def call_step(model: keras.Model, step: Callable, state: Any, data: Any) -> Any:
     """A step that makes variables returns longer lists than it took."""
     is_training = len(state) == 4

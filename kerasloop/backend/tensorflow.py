@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import ops
 
 from kerasloop import _keras, _tf
-from kerasloop.backend.base import Context, Objectives, Scalars, Scope, Shard
+from kerasloop.backend.base import Context, Objectives, Scalars, Scope, Shard, array_checksum
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import held_by
 from kerasloop.utils.nest import flatten, unflatten
@@ -171,6 +171,14 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
             copy.assign(value, read_value=False)
 
     return restore
+
+
+def host_view(variable: keras.Variable) -> np.ndarray:
+    return np.asarray(copies(variable)[0].value())
+
+
+def checksum(variable: keras.Variable) -> int:
+    return array_checksum(host_view(variable))  # A GPU sums no 32-bit integers for TensorFlow.
 
 
 def generator_variables(model: keras.Model) -> list[tf.Variable]:

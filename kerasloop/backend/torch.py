@@ -12,11 +12,12 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerasloop import _keras
-from kerasloop.backend.base import GradientScope, Objectives, Scope
+from kerasloop.backend.base import GradientScope, Objectives, Scope, array_checksum, crc_of, folded
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import held_by, is_overridden
 
 _GRADIENTS = "gradients"
+_MOST_ON_DEVICE = 16_384  # The snapshot of more numbers waits on the host.
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -110,13 +111,29 @@ class TorchVariable:
 
 
 def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
-    values = [(variable, variable.value.detach().clone()) for variable in variables]
+    def copied(value: torch.Tensor) -> torch.Tensor:
+        return value.to("cpu" if value.numel() > _MOST_ON_DEVICE else value.device, copy=True)
+
+    values = [(variable, copied(variable.value.detach())) for variable in variables]
 
     def restore() -> None:
         for variable, value in values:
             variable.assign(value)
 
     return restore
+
+
+def host_view(variable: keras.Variable) -> np.ndarray:
+    value = variable.value.detach().cpu()
+    dtype = str(value.dtype).removeprefix("torch.")  # Torch would not convert bfloat16.
+    return value.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(value.shape)
+
+
+def checksum(variable: keras.Variable) -> int:
+    if variable.value.is_cpu:  # NumPy is quicker.
+        return array_checksum(host_view(variable))
+    data = variable.value.detach().reshape(-1).view(torch.uint8)
+    return crc_of([part.cpu() for part in folded(data, lambda part: part.view(torch.int32))])
 
 
 def generator_variables(model: keras.Model) -> list[TorchVariable]:

@@ -10,7 +10,7 @@ from kerasloop.callbacks.csv_logger import as_row
 from kerasloop.updates.variables import metric_variables
 from kerasloop.utils.codec import State
 
-VERSION = 5  # Any change to what a part saves needs a new one, and a step in `migrated`.
+VERSION = 6  # Any change to what a part saves needs a new one, and a step in `migrated`.
 OLD_DEBRIS = "kerasloop-partial"  # The folder that a kill may have left in version 1.
 
 
@@ -41,9 +41,35 @@ _CALLBACK_KEYS = {
 
 
 def migrated(state: Any, version: int) -> State:
-    for step in [_from_version_1, _from_version_2, _from_version_3, _from_version_4][version - 1 :]:
+    steps = _from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5
+    for step in steps[version - 1 :]:
         state = step(state)
     return state
+
+
+def _from_version_5(state: State) -> State:
+    state["extra_weights"]["shared"] = {}
+    for worker in state["workers"]:
+        _feed_from_version_5(worker["training"]["data"], state["data"], may_span=False)
+        for inner in worker["validation"].values():
+            _feed_from_version_5(inner["data"], {}, may_span=False)
+    options = (state["settings"] or {}).get("optimizer_options", {})
+    texts = (text for key, text in options.items() if key.startswith("`gradient_accumulation"))
+    return state | {
+        "replicas": state["model"].pop("replicas"),
+        "accumulation": [int(text) if text.isdigit() else 1 for text in texts],
+        "phase": {"trainable": [], "optimizer": None},
+    }
+
+
+def _feed_from_version_5(feed: State, signature: State, may_span: bool) -> None:
+    feed |= {"row": None, "chunk_rows": None}
+    if "rows" in signature:
+        row, size = feed["index"] * signature["batch_size"], signature["batch_size"]
+        feed |= {"row": row if may_span else min(row, signature["rows"]), "chunk_rows": size}
+    for key, member in feed["members"].items():
+        own = signature.get("members", {}).get(key, {})
+        _feed_from_version_5(member, own, may_span=key not in feed["leaders"])
 
 
 def _from_version_4(state: State) -> State:

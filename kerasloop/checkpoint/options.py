@@ -6,13 +6,23 @@ import math
 import os
 import pathlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import keras
+import numpy as np
 
+from kerasloop import backend
 from kerasloop.backend.base import Context
-from kerasloop.checkpoint.parts import Stateful, Weights, refuse_other_run
-from kerasloop.checkpoint.store import Saved, Store
+from kerasloop.checkpoint.moving import own_state, retracing_if_changed
+from kerasloop.checkpoint.parts import (
+    Stateful,
+    first_difference,
+    refuse_other_run,
+    weights_signature,
+)
+from kerasloop.checkpoint.store import Store
+from kerasloop.checkpoint.weights import HostCopy, Weights, fill_places
 from kerasloop.data.feed import Cluster
 from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, warn
@@ -70,6 +80,48 @@ class Checkpoint:
             f"every_seconds={self.every_seconds}, keep={self.keep}, replay={self.replay!r})"
         )
 
+    def steps(self) -> list[int]:
+        """Returns the steps at which the folder has a whole checkpoint, from the earliest."""
+        return sorted({saved.step for saved in Store(self.directory).whole([])})
+
+    def restore(self, model: keras.Model, step: int | None = None) -> int:
+        """Gives a model the saved weights, with LoRA's adapters unmerged. No optimizer changes.
+
+        Example:
+
+        ```python
+        Checkpoint("runs/a").restore(model)
+        model.save("final.keras")
+        ```
+
+        Args:
+            model: A built model with the layers of the one that was trained. It need not be
+                compiled, have the mixin, or be on the same backend.
+            step: One of `steps()`. Defaults to the latest.
+
+        Returns:
+            The step that was restored.
+        """
+        step = checks.check_optional_int("step", step)
+        store, faults = Store(self.directory), list[str]()
+        found = (saved for saved in store.whole(faults) if saved.step == step)
+        if not (saved := next(found, None) if step else store.newest()):
+            raise ValueError(
+                f"'{self.directory}' has no whole checkpoint{f' of step {step}' * bool(step)}. Its "
+                f"steps are {self.steps()}. {' '.join(faults)}"
+            )
+        if difference := first_difference(weights_signature(model), saved.state["model"]):
+            raise ValueError(
+                f"The checkpoint '{saved.folder}' is of another model. It differs in {difference}. "
+                "First build the model, and enable any LoRA or quantization, as for the training."
+            )
+        with retracing_if_changed(model):
+            Weights(model, store).load(saved, with_optimizers=False)
+            for key, variable in backend.extra_variables(model).items():
+                for value in saved.state["workers"][0]["variables"].get(key, [])[:1]:
+                    variable.assign(value)
+        return saved.step
+
 
 class Checkpointer:
     """The keeper of one run's saves. It is given the run's parts by name, and knows none of them.
@@ -81,7 +133,7 @@ class Checkpointer:
         self,
         options: Checkpoint,
         cluster: Cluster,
-        weights: Weights,
+        model: keras.Model,
         *,
         shared: Mapping[str, Stateful],
         own: Mapping[str, Stateful],
@@ -89,45 +141,42 @@ class Checkpointer:
         self.saved: State = {}  # By part, the state that `open` found.
         self._options = options
         self._cluster = cluster
-        self._weights = weights
         self._shared = shared
         self._own = own
         self._store = Store(options.directory, options.keep)
-        self._file = b""  # The weights that `open` found.
-        self._held: tuple[State | Exception, Callable[[], None]] | None = None
+        self._weights = Weights(model, self._store)
+        self._held: tuple[State | Exception, HostCopy | None] | None = None
         self._last_save = time.monotonic()
         self._saved_step = 0
         self._has_refused = False
 
     def open(self, cleanup: contextlib.ExitStack) -> None:
         """Takes the folder until the call ends, and reads the newest checkpoint in it."""
-        store, cluster, found = self._store, self._cluster, list[Saved | None]()
+        store, cluster = self._store, self._cluster
         cluster.broadcast(lambda: cleanup.enter_context(store.locked()))
 
         def read() -> str | None:
-            found.append(newest := store.newest())
-            return newest.folder.name if newest else None
+            self._found = store.newest()
+            return self._found.folder.name if self._found else None
 
         if len(set(names := cluster.gather_results(read))) > 1:
             raise ValueError(
                 f"The workers found different checkpoints, {names}, in '{store.directory}'. "
                 "They must all see the same folder."
             )
-        if saved := found[0]:
-            workers = saved.state["workers"]
-            now = {"backend": keras.config.backend(), "workers": cluster.size}
-            refuse_other_run(now, saved.state | {"workers": len(workers)}, store.directory)
-            self.saved, self._file = saved.state | workers[cluster.rank], saved.weights
+        if found := self._found:
+            refuse_other_run({"backend": keras.config.backend()}, found.state, store.directory)
+            self.saved, self._saved_step = found.state | own_state(found.state, cluster), found.step
+            fill_places(self.saved["stock_callbacks"], found)
 
     def load(self, *names: str) -> None:
         parts = {**self._shared, **self._own}
         for name in names:
             parts[name].load_state_dict(self.saved[name])
 
-    def load_weights(self, step: int) -> None:
-        """`step` is the one that they were saved at."""
-        self._weights.load_file(self._file)
-        self._file, self._saved_step = b"", step
+    def load_weights(self, with_optimizers: bool) -> None:
+        assert self._found
+        self._weights.load(self._found, with_optimizers)
 
     def steps_until_due(self, step: int) -> float:
         every = self._options.every_steps
@@ -148,19 +197,28 @@ class Checkpointer:
             state = self._own_state()
         except Exception as error:  # A `state_dict` may need what a hook is about to set.
             state = error
-        return patched(self, _held=(state, self._weights.snapshot()))
+        return patched(self, _held=(state, self._host_copy()))
 
     @uninterruptible
     def save(self, step: int, has_bad_loss: bool) -> None:
-        """A run that has diverged pushes out no good save."""
+        """Copies the run to the host, and starts to write it. One that has diverged is not."""
+        copy = self._held[1] if self._held else self._host_copy()
         workers = self._cluster.gather_results(self._own_state)
-        restore_weights = self._held and self._held[1]
-        with contextlib.ExitStack() as stack:
-            if restore_weights:
-                stack.callback(self._weights.snapshot())
-                restore_weights()
-            self._cluster.broadcast(lambda: self._write(step, workers, has_bad_loss))
+        self._cluster.broadcast(lambda: self._write(step, copy, workers, has_bad_loss))
         self._last_save, self._saved_step = time.monotonic(), step
+
+    def has_failed(self) -> bool:
+        return self._store.has_failed()
+
+    @uninterruptible
+    def wait(self) -> None:
+        """Returns when all saves are whole, or raises on every worker."""
+        self._cluster.broadcast(self._store.wait)
+
+    def _host_copy(self) -> HostCopy | None:
+        copies: list[HostCopy] = []
+        self._cluster.broadcast(lambda: copies.append(self._weights.copy()))
+        return copies.pop() if copies else None
 
     def _own_state(self) -> State:
         if self._held is None:
@@ -169,11 +227,16 @@ class Checkpointer:
             raise state
         return state
 
-    def _write(self, step: int, workers: list[State], has_bad_loss: bool) -> None:
-        if (are_finite := self._weights.are_finite()) and not has_bad_loss:
+    def _write(self, step: int, copy: Any, workers: list[State], has_bad_loss: bool) -> None:
+        are_finite = all(np.isfinite(array).all() for array in copy.trainable)
+        if are_finite and not has_bad_loss:
+            for worker in workers:
+                self._weights.put_places(worker["stock_callbacks"])
             state = {name: part.state_dict() for name, part in self._shared.items()}
-            state |= {"backend": keras.config.backend(), "workers": workers}
-            self._store.write(state, self._weights.file())
+            state |= {"backend": keras.config.backend(), "replicas": self._cluster.replicas}
+            state |= {"extra_weights": copy.state, "workers": workers}
+            shared = {place[0] for place in copy.state["shared"].values()}
+            self._store.write(step, state, copy.files(), shared)
         elif not self._has_refused:
             self._has_refused = True
             reason = "its loss is" if are_finite else "its trainable weights are"

@@ -1,10 +1,9 @@
-"""The parts of a run that exist only to be saved: weights, variables, attributes and signatures."""
+"""The parts of a run that exist only to be saved: variables, attributes and signatures."""
 
 import collections
 import contextlib
 import copy
 import functools
-import io
 import pathlib
 import pickle
 import re
@@ -17,7 +16,7 @@ import numpy as np
 
 from kerasloop import _keras, backend
 from kerasloop.checkpoint.migration import variables_of_version_1
-from kerasloop.checkpoint.store import WEIGHTS, write_through
+from kerasloop.checkpoint.store import write_through
 from kerasloop.diagnostics.monitor import StepRecord
 from kerasloop.mixin_state import MixinState
 from kerasloop.runners.base import Effects, Runner
@@ -45,8 +44,6 @@ _IN_WORDS = {
     "layers": "model's layers",
     "frozen": "frozen weights",
     "optimizer_names": "optimizer names",
-    "replicas": "number of replicas",
-    "workers": "number of workers",
     "trained": "optimizers' weights",
     "variables": "optimizers' state",
     "batch_size": "batch size",
@@ -77,83 +74,6 @@ class Part(NamedTuple):
 def backend_state(model: keras.Model) -> Part:
     load = functools.partial(backend.restore_extra_state, model)
     return Part(functools.partial(backend.extra_state, model), load)
-
-
-class _InMemory(io.BytesIO):
-    """A weights file that HDF5 meets only in memory.
-
-    On a disk, HDF5 takes locks, writes out of order, and crashes the process when space runs out.
-    """
-
-    def __str__(self) -> str:
-        return WEIGHTS  # Keras chooses the format by the name.
-
-
-class Weights:
-    """A model's weights and its optimizers' state. As a part, it is what Keras's file lacks."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
-        self._is_reached: dict[Any, bool] = {}  # By Keras's saving. Finding out is slow.
-
-    def are_finite(self) -> bool:
-        return all(np.isfinite(weight.numpy()).all() for weight in self._model.trainable_weights)
-
-    def snapshot(self) -> Callable[[], None]:
-        return backend.snapshot(weights_and_optimizer_state(self._model))
-
-    def file(self) -> memoryview:
-        # Not the model's `save_weights`, which a user may have made to save only a part.
-        keras.saving.save_weights(self._model, file := _InMemory())
-        return file.getbuffer()
-
-    def load_file(self, file: bytes) -> None:
-        model = self._model
-        keras.saving.load_weights(model, _InMemory(file))
-        # Any trace may hold values that were derived from the old weights.
-        model.train_function = model.test_function = model.predict_function = None
-
-    def state_dict(self) -> State:
-        return {"skipped": self._skipped(), "altered": self._altered()}
-
-    def load_state_dict(self, state: State) -> None:
-        owners, weights = self._owners(), self._model.weights
-        for index, variables in state["skipped"].items():
-            owners[index].load_own_variables(variables)
-        for index, value in state["altered"].items():
-            weights[index].assign(value)
-
-    def _owners(self) -> list[Any]:
-        """Leaves out layers without weights, so that adding one renumbers nothing."""
-        layers = [layer for layer in _keras.all_layers(self._model) if layer.weights]
-        return layers + attribute_optimizers(self._model)
-
-    def _skipped(self) -> dict[int, dict[str, np.ndarray]]:
-        """Keras skips attributes that are named like its own, such as `_layers`."""
-        owners = self._owners()
-        if self._is_reached.keys() != set(owners):
-            reached = _keras.reached_by_saving(self._model)
-            self._is_reached = {owner: id(owner) in reached for owner in owners}
-        return {
-            index: {key: keras.ops.convert_to_numpy(v) for key, v in _written(owner).items()}
-            for index, owner in enumerate(owners)
-            if not self._is_reached[owner]
-        }
-
-    def _altered(self) -> dict[int, np.ndarray]:
-        """A layer with LoRA, for one, saves its kernel with the factors merged in."""
-        altered: set[int] = set()
-        for layer in _keras.all_layers(self._model):
-            if direct := set(map(id, _keras.direct_weights(layer))):
-                altered |= direct - set(map(id, _written(layer).values()))
-        weights = enumerate(self._model.weights)
-        return {index: weight.numpy() for index, weight in weights if id(weight) in altered}
-
-
-def _written(owner: Any) -> dict[str, Any]:
-    written: dict[str, Any] = {}
-    owner.save_own_variables(written)
-    return written
 
 
 class StepVariables:
@@ -306,8 +226,7 @@ class RecordFiles:
                 return {"keys": [*columns], "names": self._names(), "chunks": chunks, "rest": table}
             path = self._path(len(self._checksums))
             path.unlink(missing_ok=True)  # Of a save that was cut short, or damaged.
-            write_through(path, table.tobytes())
-            self._checksums.append(zlib.crc32(table.tobytes()))
+            self._checksums.append(write_through(path, [table]))
 
     def load_state_dict(self, state: State | None) -> None:
         if state is None:
@@ -384,24 +303,31 @@ def signature(describe: Callable[[], State], directory: pathlib.Path) -> Part:
 
 
 def refuse_other_run(now: State, saved: State, directory: pathlib.Path) -> None:
-    for key, value in now.items():
-        if difference := _difference(key, saved.get(key), value):
-            raise ValueError(
-                f"The checkpoint in '{directory}' is of another run. It differs in the "
-                f"{_IN_WORDS.get(key, key)}: {difference}. Give each run, and each phase of "
-                "training, its own folder."
-            )
+    if difference := first_difference(now, saved):
+        raise ValueError(
+            f"The checkpoint in '{directory}' is of another run. It differs in {difference}. "
+            "Give each run, and each phase of training, its own folder."
+        )
 
 
-def model_signature(model: keras.Model, replicas: int) -> State:
+def first_difference(now: State, saved: State) -> str | None:
+    found = ((key, _difference(key, saved.get(key), now[key])) for key in _fixed(now))
+    return next((f"the {_IN_WORDS.get(key, key)}: {text}" for key, text in found if text), None)
+
+
+def weights_signature(model: keras.Model) -> State:
     """Names are left out, since Keras numbers those of a model's layers across the process."""
     return {
         "weights": [_kind(weight) for weight in model.weights],
         "layers": [type(layer).__name__ for layer in _keras.sublayers(model) if layer.weights],
-        "frozen": [index for index, weight in enumerate(model.weights) if not weight.trainable],
+    }
+
+
+def model_signature(model: keras.Model, frozen: list[int]) -> State:
+    return weights_signature(model) | {
+        "frozen": frozen,
         "optimizer_names": list(updates_of(model)),
         "optimizers": [type(unwrapped(optimizer)).__name__ for optimizer in _optimizers(model)],
-        "replicas": replicas,
     }
 
 
@@ -429,6 +355,12 @@ def _optimizers(model: keras.Model) -> list[keras.Optimizer]:
     return members + [optimizer for optimizer in held if unwrapped(optimizer) not in known]
 
 
+def _fixed(signature: State) -> list[str]:
+    """Returns the keys that must not change. Arrays can go on in batches of another size."""
+    is_arrays = isinstance(signature.get("rows"), int)
+    return [key for key in signature if not (is_arrays and key == "batch_size")]
+
+
 def _kind(variable: keras.Variable) -> str:
     return f"{variable.dtype}{list(variable.shape)}"
 
@@ -437,7 +369,7 @@ def _difference(key: str, saved: Any, now: Any) -> str | None:
     if saved == now or (key == "batch_size" and None in (saved, now)):  # A stream's may be unknown.
         return None
     if isinstance(saved, dict) and isinstance(now, dict):
-        found = ((k, _difference(k, saved.get(k), now.get(k))) for k in now | saved)
+        found = ((k, _difference(k, saved.get(k), now.get(k))) for k in _fixed(now | saved))
         return next((f"for {key!r}, {text}" for key, text in found if text), None)
     if isinstance(saved, list) and isinstance(now, list):
         for index, (before, after) in enumerate(zip(saved, now, strict=False)):

@@ -20,7 +20,7 @@ from kerasloop import _keras
 from kerasloop.callbacks.wrappers import innermost
 from kerasloop.data.source import Reading, Source
 from kerasloop.updates.group import OptimizerGroup
-from kerasloop.updates.variables import all_optimizers, members
+from kerasloop.updates.variables import all_optimizers, innermost_optimizers
 from kerasloop.utils.checks import listed, warn
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import (
@@ -58,6 +58,7 @@ class ScriptSettings:
 
     def __init__(self, reading: Reading, x: Source, sets: dict, callbacks: list[Any]) -> None:
         self._model, self._folder = reading.model, pathlib.Path(reading.folder or "")
+        self._optimizer = self._model.optimizer
         self._seen: dict[tuple[int, Describe], tuple[Any, State]] = {}
         options = {"`steps_per_epoch`": reading.steps, "`class_weight`": reading.class_weight}
         self._settings: State = {
@@ -73,13 +74,22 @@ class ScriptSettings:
 
     def state_dict(self) -> State:
         """Adds the layers and the optimizers that have come to light, as by a build."""
-        optimizers = _with_rates(self._model)
+        optimizers = innermost_optimizers(self._model)
         self._settings["rates"] = [self._asked(one, _rate)["rate"] for one in optimizers]
         self._settings["layers"] = [
             self._asked(layer, _layer_config) if layer.built else _layer_config(layer)
             for layer in self._layers()
         ]
+        self.frozen()
+        if self._model.optimizer is not self._optimizer:  # A callback has called `compile`.
+            options, losses = _optimizer_options(self._model), _losses(self._model)
+            self._settings |= {"rates": [], "optimizer_options": options, "losses": losses}
         return self._settings
+
+    def frozen(self) -> list[int]:
+        """Returns the indices of the weights that the script has frozen."""
+        asked = (self._asked(weight, _trainable) for weight in self._model.weights)
+        return [index for index, one in enumerate(asked) if not one["trainable"]]
 
     def load_state_dict(self, state: State | None) -> None:
         """Puts the rates that were edited over the saved ones."""
@@ -88,23 +98,26 @@ class ScriptSettings:
 
     def edited_rates(self, saved: State | None) -> list[tuple[keras.Optimizer, float, float]]:
         before = saved["rates"] if saved else []
-        rates = zip(_with_rates(self._model), before, self._settings["rates"], strict=False)
+        optimizers = innermost_optimizers(self._model)
+        rates = zip(optimizers, before, self._settings["rates"], strict=False)
         return [(one, old, new) for one, old, new in rates if old != new and None not in (old, new)]
 
-    def warn_of_edits(self, saved: State) -> None:
-        if edits := self._edits(saved):
+    def warn_of_edits(self, saved: State | None, moves: list[str]) -> bool:
+        """Returns whether there are any. `moves` are further ones, which the caller has found."""
+        if edits := moves + (self._edits(saved) if saved else []):
             warn(
                 f"The script has changed since the checkpoint in '{self._folder}' was saved: "
-                f"{'; '.join(edits)}. The saved run goes on with these changes. For a new run, "
-                "choose another folder."
+                f"{'; '.join(edits)}. The saved run goes on with these changes, so its bits will "
+                "differ from an unbroken run's. For a new run, choose another folder."
             )
+        return bool(edits)
 
-    def refuse_edits(self, saved: State, streams: list[str]) -> None:
+    def refuse_edits(self, saved: State, moves: list[str], streams: list[str]) -> None:
         """For a finished run. `streams` name the sources that begin with another batch."""
-        now, edits = self._settings, self._edits(saved)
+        now, edits = self._settings, moves + self._edits(saved)
         for optimizer, old, new in self.edited_rates(saved):
             edits.append(f"the learning rate of {optimizer.name} was {old:g} and is now {new:g}")
-        edits += _differences(saved["steering"], now["steering"])
+        edits += differences(saved["steering"], now["steering"])
         if added := now["validation_arrays"].keys() - saved["validation_arrays"].keys():
             edits.append(f"the run has no validation set {listed(added)}")
         edits += [f"{name} begins with another batch" for name in streams]
@@ -141,7 +154,7 @@ class ScriptSettings:
         now = self._settings
         edits = self._layer_edits(saved["layers"])
         for group in ("optimizer_options", "losses", "other_options"):
-            edits += _differences(saved[group], now[group])
+            edits += differences(saved[group], now[group])
         if saved["training_arrays"] != now["training_arrays"]:
             edits.append("the training data has other contents")
         for name, checksum in now["validation_arrays"].items():
@@ -175,7 +188,7 @@ class ScriptSettings:
         )
 
 
-def _differences(before: State, after: State) -> list[str]:
+def differences(before: State, after: State) -> list[str]:
     return [
         f"{name} was {before[name]} and is now {value}"
         for name, value in after.items()
@@ -191,15 +204,14 @@ def _rate(optimizer: keras.Optimizer) -> State:
     return {"rate": float(rate.numpy()) if isinstance(rate, keras.Variable) else None}
 
 
-def _with_rates(model: keras.Model) -> list[keras.Optimizer]:
-    """Returns the innermost optimizers, each once."""
-    return list(dict.fromkeys(one for held in all_optimizers(model) for one in members(held)))
+def _trainable(weight: keras.Variable) -> State:
+    return {"trainable": weight.trainable}
 
 
 def _optimizer_options(model: keras.Model) -> dict[str, str]:
     options = {}
     outer = [one for one in all_optimizers(model) if not isinstance(one, OptimizerGroup)]
-    for index, optimizer in enumerate(dict.fromkeys(_with_rates(model) + outer)):
+    for index, optimizer in enumerate(dict.fromkeys(innermost_optimizers(model) + outer)):
         for name, value in _arguments(optimizer).items():
             options[f"`{name}` of optimizer {index} ({type(optimizer).__name__})"] = _text(value)
     for key, update in updates_of(model).items():
@@ -232,7 +244,7 @@ def _steering(model: keras.Model, callbacks: list[Any]) -> dict[str, str]:
             options = {k: v for k, v in kept if k not in ("verbose", "min_delta", "best")}
             texts.append(type(callback).__name__ + _text(options))
     found = {"what sets the rate or stops the run": ", ".join(texts) or "no callback"}
-    for index, optimizer in enumerate(_with_rates(model)):
+    for index, optimizer in enumerate(innermost_optimizers(model)):
         if _rate(optimizer)["rate"] is None:
             found[f"the schedule of optimizer {index}"] = _text(attribute(optimizer, _keras.RATE))
     seed = _keras.global_seed()

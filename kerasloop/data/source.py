@@ -165,7 +165,7 @@ class Source(abc.ABC):
     def state_dict(self) -> State:
         """Returns the place after the last batch that was used. Each kind fills in its own keys."""
         unknown = "mark", "fingerprint", "next_fingerprint", "first_fingerprints", "order_seed"
-        return dict.fromkeys([*unknown, "origin", "pass_origin"]) | {
+        return dict.fromkeys([*unknown, "origin", "pass_origin", "row", "chunk_rows"]) | {
             "passes": self.passes,
             "index": self.index,
             "batches_used": self.batches_used,
@@ -270,6 +270,9 @@ class ArraySource(Source):
         self.order = Order(bool(reading.shuffle))
         self._shuffle = reading.shuffle
         self._moves_chunks = True  # With `shuffle="batch"`. A saved run may have begun without.
+        self._chunk_rows = self._batch_size  # A pass that began with another batch size keeps it.
+        self._shift = 0  # The rows by which the batches of such a pass lie further on.
+        self._spans = False  # As it was last read.
         self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}  # By their rows.
         self._gathered: tuple[Any, int, Block] | None = None  # With its pass and its first index.
@@ -281,7 +284,7 @@ class ArraySource(Source):
 
     def read(self, skipped: int, count: int, seconds: float, spans: bool = False) -> Block | None:
         """If it `spans` passes, `index` counts on through the later ones, and no batch is short."""
-        index, key = self.index + skipped, (self.passes, spans)
+        index, key, self._spans = self.index + skipped, (self.passes, spans), spans
         if index >= self.length and not spans:
             return None
         last = self._gathered
@@ -291,6 +294,10 @@ class ArraySource(Source):
 
     def ends_after(self, steps: int) -> bool:
         return self.index + steps == self.length
+
+    def end_pass(self, had_batches: bool = False) -> None:
+        super().end_pass()
+        self._chunk_rows, self._shift = self._batch_size, 0
 
     def signature(self) -> State:
         return {"rows": len(self._rows), "batch_size": self._batch_size, "shuffle": self._shuffle}
@@ -310,15 +317,27 @@ class ArraySource(Source):
 
     def state_dict(self) -> State:
         order = {"order_seed": self.order.seed, "moves_chunks": self._moves_chunks}
-        return super().state_dict() | order
+        row = self.index * self._batch_size + self._shift
+        row = row if self._spans else min(row, len(self._rows))
+        return super().state_dict() | order | {"row": row, "chunk_rows": self._chunk_rows}
 
     def rewind(self, state: State, afresh: bool | None) -> None:
         super().rewind(state, afresh)
         self.order.rewind(state, self.is_afresh)
         self._moves_chunks = state["moves_chunks"]
 
+    def restore(self, state: State, replay: Replay) -> None:
+        """Counts the batches from the pass's end, so that `length` holds for any batch size."""
+        super().restore(state, replay)
+        if state["row"] and not self.is_afresh:
+            later, row = divmod(state["row"] - 1, len(self._rows))
+            self.passes, self._chunk_rows = self.passes + later, state["chunk_rows"]
+            self.index = self.length - math.ceil((len(self._rows) - row - 1) / self._batch_size)
+            self._shift = row + 1 - self.index * self._batch_size
+            self._gathered = self._last_order = None
+
     def _gather(self, index: int, count: int, spans: bool) -> Block:
-        start = index * self._batch_size
+        start = index * self._batch_size + self._shift
         left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
         local = self._local_replicas if rows >= self._replicas else range(0)
@@ -360,9 +379,9 @@ class ArraySource(Source):
         if self._shuffle != "batch":
             return order
         # Each row stays in its batch. The batches change places, but a short one stays last.
-        full = len(order) // self._batch_size
+        full = len(order) // self._chunk_rows
         places = self.order.of_pass(full, number, 1) if self._moves_chunks else range(full)
-        return order[np.argsort(np.append(places, full)[order // self._batch_size], kind="stable")]
+        return order[np.argsort(np.append(places, full)[order // self._chunk_rows], kind="stable")]
 
     def _spec(self, rows: int) -> BatchSpec:
         if rows not in self._specs:

@@ -177,6 +177,8 @@ class ZipSource(Source):
         for _, member, own in self._saved_members(state):
             member.restore(own, replay)
         super().restore(state, replay)
+        if isinstance(leader := self.members[self._leaders[0]], ArraySource):
+            self.index = leader.index  # Its batch size may have changed.
 
     def _saved_members(self, state: State) -> list[tuple[str, Source, State]]:
         saved = state["members"]

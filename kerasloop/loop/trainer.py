@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from kerasloop import _keras, backend
 from kerasloop.callbacks.adapters import Journal
 from kerasloop.callbacks.manager import BatchHooks
+from kerasloop.checkpoint import moving
 from kerasloop.checkpoint.options import Checkpointer
 from kerasloop.checkpoint.parts import (
     Attributes,
@@ -20,14 +22,13 @@ from kerasloop.checkpoint.parts import (
     RecordFiles,
     Stateful,
     StepVariables,
-    Weights,
     backend_state,
     build_optimizers,
     model_signature,
     optimizer_signature,
     signature,
 )
-from kerasloop.checkpoint.settings import ScriptSettings
+from kerasloop.checkpoint.settings import ScriptSettings, differences
 from kerasloop.data import randomness
 from kerasloop.data.convert import is_finite
 from kerasloop.data.opening import open_source, open_split
@@ -165,7 +166,7 @@ class Trainer:
         with self.training.runner.training_mode():
             is_trained = self.progress.validating or self._train()
         if not is_trained:
-            self._save()
+            self._save(only_new_steps=True)
             self.display.say(f"Out of time, and paused at step {self.progress.step}.")
         elif self.progress.epoch_step:
             self._end_epoch(started)
@@ -180,7 +181,8 @@ class Trainer:
         length = (feed.length if is_cut else None) or self.arguments.steps_per_epoch
         left = min((length or math.inf) - progress.epoch_step, self._budget_left())
         feed.begin_epoch(left, wraps, begun=progress.epoch_step > 0)
-        total = min(progress.epoch_step + left, (not wraps and feed.length) or math.inf)
+        behind = 0 if is_cut else progress.epoch_step - source.index  # After another batch size.
+        total = min(progress.epoch_step + left, ((not wraps and feed.length) or math.inf) + behind)
         self.display.begin(self._label(), total, progress.epoch_step)
         while not (progress.stopped or self._out_of_time):
             with self._saving_on_error(lambda: self.training.is_whole and hooks.in_sync):
@@ -190,7 +192,8 @@ class Trainer:
                 self._ran_out = member or (source.name if is_exhausted and wraps else None)
                 break
             self.display.update(steps, self.training.logs)
-            self._between_blocks()
+            is_over = progress.epoch_step == length or (not wraps and source.ends_after(0))
+            self._between_blocks(saves_later=is_over or progress.stopped)
         is_spent = self._budget_left() <= 0
         if self.checkpointer and (self._out_of_time or is_spent):
             is_over = progress.stopped or progress.epoch_step == length
@@ -215,7 +218,7 @@ class Trainer:
         # A step that fails leaves nothing to save, and a batch of a new form may make it fail.
         can_save = saver and self.cluster.size == 1 and training.is_whole
         if can_save and training.is_new_form(batches.block.spec):
-            self._save(only_new_steps=True)
+            self._save(only_new_steps=True, waits=False)
         if self._is_first_block:
             self.validation.check(training, batches)
         made = training.run(batches, first, hooks)
@@ -242,15 +245,16 @@ class Trainer:
         for callback in self.callbacks.adapters.values():
             callback.write_steps(self.progress.step, columns)
 
-    def _between_blocks(self, must_save: bool = False) -> None:
+    def _between_blocks(self, must_save: bool = False, saves_later: bool = False) -> None:
         """Agrees with the other workers on what happens next, saves, and lets a signal through."""
-        progress, signals = self.progress, self.call.signals
-        due = must_save or bool(self.checkpointer and self.checkpointer.is_due(progress.step))
+        progress, signals, saver = self.progress, self.call.signals, self.checkpointer
+        due = must_save or (saver and not saves_later and saver.is_due(progress.step))
+        due = due or (saver and saver.has_failed())  # A save begins by raising that error.
         late = time.monotonic() >= self._deadline
         stop, late, due, signal = self.cluster.all_max(progress.stopped, late, due, signals.pending)
         progress.stopped, self._out_of_time = bool(stop), bool(late)
         if due or signal:
-            self._save()
+            self._save(waits=bool(signal))
         if signal:
             self.display.end()
             signals.deliver_to_all(signal, self.cluster)
@@ -276,6 +280,7 @@ class Trainer:
 
     def _end_training(self) -> None:
         self.display.end()
+        self._save(only_new_steps=True)
         if name := self._ran_out:
             warn(
                 f"{name[0].upper()}{name[1:]} ran out after {self.progress.step} steps and cannot "
@@ -303,16 +308,21 @@ class Trainer:
         self._script = ScriptSettings(reading, feed.source, sets, callbacks.given)
         call.cleanup.callback(self._script.close)
         self._variables = StepVariables(call.mixin, self.training.runner)
+        self._phase = moving.Phase(model)
         self._attributes = Attributes(call.folder), Attributes(call.folder)
         shared: dict[str, Stateful] = {
-            "model": signature(lambda: model_signature(model, self.cluster.replicas), call.folder),
+            "model": signature(lambda: model_signature(model, self._script.frozen()), call.folder),
             "optimizers": signature(lambda: optimizer_signature(model), call.folder),
             "data": signature(feed.signature, call.folder),
             "settings": self._script,
             "progress": self.progress,
             "history": callbacks.history,
             "record": RecordFiles(self.record, call.mixin, call.folder),
-            "extra_weights": (weights := Weights(model)),
+            "phase": self._phase,
+            "accumulation": Part(
+                functools.partial(moving.accumulation_of, model),
+                functools.partial(moving.keep_update_counts, model),
+            ),
         }
         own: dict[str, Stateful] = {
             "variables": self._variables,
@@ -326,7 +336,7 @@ class Trainer:
             "backend_state": backend_state(model),
         }
         options = self.arguments.checkpoint
-        checkpointer = Checkpointer(options, self.cluster, weights, shared=shared, own=own)
+        checkpointer = Checkpointer(options, self.cluster, model, shared=shared, own=own)
         with self.timing("saving"):
             checkpointer.open(call.cleanup)
         return checkpointer
@@ -339,12 +349,15 @@ class Trainer:
         for callback in self.callbacks.adapters.values():
             codec.check_early(callback.custom_state)
 
-    def _save(self, only_new_steps: bool = False) -> None:
+    def _save(self, only_new_steps: bool = False, waits: bool = True) -> None:
+        """Unless it `waits`, the files are written while the run goes on."""
         checkpointer, step = self.checkpointer, self.progress.step
-        if checkpointer and step and not (only_new_steps and checkpointer.has_saved(step)):
-            halts = self.callbacks.has(keras.callbacks.TerminateOnNaN)  # Even at finite weights.
-            with self.timing("saving"):
+        halts = self.callbacks.has(keras.callbacks.TerminateOnNaN)  # Even at finite weights.
+        with self.timing("saving"):
+            if checkpointer and step and not (only_new_steps and checkpointer.has_saved(step)):
                 checkpointer.save(step, halts and not is_finite(self.training.logs.get("loss")))
+            if checkpointer and waits:
+                checkpointer.wait()
 
     @contextlib.contextmanager
     def _saving_on_error(self, is_whole: Callable[[], bool] = lambda: True) -> Iterator[None]:
@@ -379,23 +392,26 @@ class Trainer:
         block = training.first_block()
         self.cluster.broadcast(lambda: checkpointer.load("data"))
 
-        # 2. Make every variable that the checkpoint will fill, and refuse that of another model.
+        # 2. Make the weights and the optimizers' variables, and refuse those of another model.
+        was_traced = bool(self.call.mixin.traces_of("train_step").steps)
         with self.timing("compiling"), keeping_numbers(model):
             training.runner.build(block)
-            if not (training.runner.runs_python and model.built):
+            # A trace would build the optimizers for the weights that the script trains.
+            is_later_phase = self._phase.differs(saved["phase"])
+            if not (model.built and (training.runner.runs_python or is_later_phase)):
                 training.runner.dry_run(block)
-            checkpointer.load("model")
+            self._script.state_dict()
+            checkpointer.load("phase", "model")
             build_optimizers(model, saved["optimizers"])
-            checkpointer.load("optimizers")
-            if training.runner.runs_python and self._variables.lacks_any(saved["variables"]):
-                training.runner.dry_run(block)
+            with moving.listed_as_saved(model, saved["accumulation"]):
+                checkpointer.load("optimizers")
         generators = randomness.capture()
 
         # 3. Notice edits to the script, before a callback can change a rate.
         is_used_up = saved["training"]["data"]["exhausted"] and not progress.epoch_step
         (trains_nothing,) = self.cluster.all_max(is_spent or is_used_up)
         self._script.state_dict()
-        self.cluster.broadcast(lambda: self._compare(saved["settings"], everything, trains_nothing))
+        is_edited = self.cluster.broadcast(lambda: self._compare(saved, everything, trains_nothing))
 
         # 4. Let the callbacks begin. Until here, no weight has changed and no file is touched.
         self._begin_training()
@@ -408,8 +424,16 @@ class Trainer:
         self.checkpointer = None if trains_nothing else checkpointer
 
         # 5. Put the saved state over whatever they did, and edited rates over that.
-        checkpointer.load_weights(progress.step)
-        checkpointer.load("extra_weights", "variables", "backend_state", "layer_attributes")
+        with self.timing("compiling"), keeping_numbers(model):
+            checkpointer.load("phase")
+            build_optimizers(model, saved["optimizers"])
+            if self._variables.lacks_any(saved["variables"]):
+                training.runner.dry_run(block, keeps_weights=False)
+        # This call's own traces were made before the hooks, which an unbroken run calls first.
+        with moving.retracing_if_changed(model, always=is_edited or not was_traced):
+            with moving.listed_as_saved(model, saved["accumulation"]):
+                checkpointer.load_weights(with_optimizers=True)
+            checkpointer.load("accumulation", "variables", "backend_state", "layer_attributes")
         checkpointer.load("stock_callbacks", "own_callbacks", "callback_attributes")
         checkpointer.load("history", "record", "settings")
         for one, _, rate in self._script.edited_rates(saved["settings"]):
@@ -418,11 +442,15 @@ class Trainer:
 
         # 6. Bring each source back to its place. That may read it again, and it may call the model.
         started, sources = time.monotonic(), [steps.feed.source for steps, _ in everything]
-        changeable = [*model.non_trainable_weights, *self._variables.by_key().values()]
-        with preserved(changeable if any(source.uses_model() for source in sources) else []):
+        uses_model = any(source.uses_model() for source in sources)
+        for steps, state in everything if self._moves(saved) else ():
+            state["runner"] = steps.runner.state_dict()  # It chooses its engine and shapes anew.
+        with preserved(self._variables.by_key().values() if uses_model else []):
             checkpointer.load("validation")
             randomness.restore(generators)
             checkpointer.load("training")
+            if uses_model:
+                checkpointer.load_weights(with_optimizers=False)
         replayed = randomness.capture(training.feed.source.generators_ahead)
         checkpointer.load("generators")
         randomness.restore(replayed)  # When they were saved, reading ahead had moved these.
@@ -431,18 +459,29 @@ class Trainer:
         if afresh and self.cluster.is_chief:
             warn(f'With replay="none", the data starts afresh: {", ".join(afresh)}.')
 
-    def _compare(self, saved: State | None, everything: list[Any], trains_nothing: bool) -> None:
-        """Refuses the script of another run. Warns of edits, or of a call that trains nothing."""
-        if saved and trains_nothing:
+    def _moves(self, saved: State, with_devices: bool = True) -> list[str]:
+        """Returns how this call shares out the rows otherwise than the saved run did."""
+        before = {"the batch size": moving.batch_sizes(saved["data"])}
+        now = {"the batch size": moving.batch_sizes(self.training.feed.signature())}
+        if with_devices:
+            names = "the number of replicas", "the number of workers"
+            before |= zip(names, (saved["replicas"], len(saved["workers"])), strict=True)
+            now |= zip(names, (self.cluster.replicas, self.cluster.size), strict=True)
+        return differences(before, now)
+
+    def _compare(self, saved: State, everything: list[Any], trains_nothing: bool) -> bool:
+        """Refuses the script of another run. Warns of edits, and returns whether there are any."""
+        if not trains_nothing:
+            return self._script.warn_of_edits(saved["settings"], self._moves(saved))
+        if saved["settings"]:
             compared = [] if self.arguments.checkpoint.replay == "none" else everything
             found = (steps.feed.source.begins_otherwise(state["data"]) for steps, state in compared)
-            self._script.refuse_edits(saved, [name for names in found for name in names])
-        elif saved:
-            self._script.warn_of_edits(saved)
-        if trains_nothing:
-            warn(
-                f"This call trains nothing: the run in '{self.call.folder}' is finished, with "
-                f"{self.progress.step} steps and {self.progress.epoch} whole epochs, and is "
-                "restored. To train it further, raise `epochs` or `max_steps`. For a new run, "
-                "choose another folder."
-            )
+            streams = [name for names in found for name in names]
+            self._script.refuse_edits(saved["settings"], self._moves(saved, False), streams)
+        warn(
+            f"This call trains nothing: the run in '{self.call.folder}' is finished, with "
+            f"{self.progress.step} steps and {self.progress.epoch} whole epochs, and is restored. "
+            "To train it further, raise `epochs` or `max_steps`. For a new run, choose another "
+            "folder."
+        )
+        return False

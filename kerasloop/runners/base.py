@@ -166,10 +166,11 @@ class Runner:
             _build(self._model, self._batch_at(block, 0), self._method, self.engine == "eager")
         _build_optimizer(self._model)
 
-    def dry_run(self, block: Block) -> None:
+    def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
         self._refresh(block)
-        with preserved(self._variables()), keeping_numbers(self._model):
+        variables = self._variables() if keeps_weights else self._mixin.step_variables().values()
+        with preserved(variables), keeping_numbers(self._model):
             self._step_eagerly(block.copy(0), 0)
 
     def log_names(self, block: Block, index: int) -> list[str]:

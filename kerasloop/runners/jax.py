@@ -71,7 +71,7 @@ class JaxRunner(Runner):
     def engine(self) -> str | None:
         return "eager" if jax.config.jax_disable_jit and not self._asked else super().engine
 
-    def dry_run(self, block: Block) -> None:
+    def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         self._refresh(block)
         if self.runs_python:
             self._called(block, 0)

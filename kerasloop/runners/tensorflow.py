@@ -56,6 +56,7 @@ class TensorFlowRunner(Runner):
         self._named: tuple[str, str] | None = None  # The engine that the user asks for, and how.
         self._is_restored = False
         self._first_trace: TracedStep | None = None
+        self._first_variables: list[Any] = []  # A later `compile` may replace some.
         self._looping: tuple[TracedStep, int] | None = None  # On the graph, and from which batch.
         self._eager_random: str | None = None
         self._eager_handles: dict[int, tf.Tensor] = {}  # Of variables, which they cannot save.
@@ -93,11 +94,11 @@ class TensorFlowRunner(Runner):
                 build_by_tracing(model, self._step, batch)
             mark_built(model)
 
-    def dry_run(self, block: Block) -> None:
+    def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         if self.runs_python:
-            super().dry_run(block)
+            super().dry_run(block, keeps_weights)
         else:
-            self._first_trace = self._trace(block.spec, self._may_use_xla(is_usual=True))
+            self._traced(block.spec, block.spec, self._may_use_xla(is_usual=True))
 
     def steps_begun(self) -> int:
         """XLA stops before a bad batch, so only the graph's loop fails after its first step."""
@@ -111,7 +112,7 @@ class TensorFlowRunner(Runner):
             block.finite_batches  # noqa: B018 (It is cached.)
 
     def effects(self, known: list[Any]) -> Effects:
-        held = _by_handle(known)
+        held = _by_handle(known + self._first_variables)
         if (traced := self._first_trace) is None:
             outside = (one for key, one in self._eager_handles.items() if key not in held)
             return Effects([], [(_tf.variable_name(x), None) for x in outside], self._eager_random)
@@ -235,7 +236,8 @@ class TensorFlowRunner(Runner):
                 with contextlib.suppress(*[Exception] * (signature != exact)):
                     traces.add(key, self._trace(signature, for_xla), self._model)
             traced = traces.steps.setdefault(key, None) or self._traced(exact, exact, for_xla)
-        self._first_trace = self._first_trace or traced
+        if self._first_trace is None:
+            self._first_trace, self._first_variables = traced, self._variables()
         return traced
 
     def _trace(self, signature: BatchSpec, for_xla: bool) -> TracedStep:

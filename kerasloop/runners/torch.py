@@ -45,11 +45,11 @@ class TorchRunner(Runner):
             "Use `fit`, or the backend tensorflow or jax."
         )
 
-    def dry_run(self, block: Block) -> None:
+    def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         self._refresh(block)
         extra = backend.extra_state(self._model)
         with self._watching(undo=True):
-            super().dry_run(block)
+            super().dry_run(block, keeps_weights)
         backend.restore_extra_state(self._model, extra)
         mark_built(self._model)
 

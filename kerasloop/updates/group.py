@@ -17,6 +17,7 @@ from kerasloop.updates.update import Update
 from kerasloop.updates.variables import build_for_indices, unwrapped, weight_indices
 from kerasloop.utils.checks import error_message, listed, warn
 from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.nest import LazyDict
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")  # What TensorFlow accepts as a scope's name.
 
@@ -137,7 +138,8 @@ class OptimizerGroup(keras.optimizers.Optimizer):
             if f"{name}:weights" in keys:
                 build_for_indices(self._model(), member, store[f"{name}:weights"][()])
             count = sum(bool(re.fullmatch(rf"{re.escape(name)}:\d+", key)) for key in keys)
-            member.load_own_variables({str(i): store[f"{name}:{i}"] for i in range(count)})
+            own_keys = {str(index): f"{name}:{index}" for index in range(count)}
+            member.load_own_variables(LazyDict(store.__getitem__, own_keys))
 
     def get_config(self) -> dict[str, Any]:
         model = self._model()

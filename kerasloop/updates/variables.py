@@ -83,9 +83,9 @@ def weights_and_optimizer_state(model: keras.Model) -> list[keras.Variable]:
 
 def untracked_variables(model: keras.Model) -> list[keras.Variable]:
     """Returns the variables that optimizers hold and do not list: Nadam's, inside a loss scaler."""
-    inner = [member for optimizer in all_optimizers(model) for member in members(optimizer)]
     known = set(map(id, weights_and_optimizer_state(model)))
-    held = (value for one in inner for _, value in sorted(vars(unwrapped(one)).items()))
+    inner = map(unwrapped, innermost_optimizers(model))
+    held = (value for one in inner for _, value in sorted(vars(one).items()))
     found = {id(value): value for value in held if isinstance(value, keras.Variable)}
     return [variable for key, variable in found.items() if key not in known]
 
@@ -103,6 +103,11 @@ def members(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Returns the optimizers of a group, or the single one, without any loss scaler."""
     optimizer = unwrapped(optimizer)
     return list(getattr(optimizer, "optimizers", [optimizer]))
+
+
+def innermost_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns those that have a rate, each once."""
+    return list(dict.fromkeys(one for held in all_optimizers(model) for one in members(held)))
 
 
 def by_rate_key(optimizer: keras.Optimizer, key: str = RATE) -> dict[str, keras.Optimizer]:

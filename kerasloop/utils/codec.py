@@ -50,7 +50,8 @@ class Encoder:
     def encode(self, value: Any, path: str = "state") -> tuple[bytes, bytes]:
         """Returns the JSON, in which every object is a tag, and the bytes that tags point to."""
         self._data = bytearray()
-        return json.dumps(self._convert(value, path)).encode(), bytes(self._data)
+        text = json.dumps(self._convert(value, path)).encode()
+        return text, vars(self).pop("_data")
 
     def _convert(self, value: Any, path: str) -> Any:
         if type(value) in _PLAIN:
@@ -77,9 +78,7 @@ class Encoder:
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         if array.dtype.kind == "O":
             return {"objects": convert(array.ravel().tolist(), path), "shape": array.shape}
-        # Types such as bfloat16 are known by name only.
-        dtype = array.dtype.str if np.dtype(array.dtype.str) == array.dtype else array.dtype.name
-        tag = "scalar" if isinstance(value, np.generic) else "array"
+        tag, dtype = "scalar" if isinstance(value, np.generic) else "array", dtype_name(array.dtype)
         return {tag: self._stored(array.tobytes()), "dtype": dtype, "shape": array.shape}
 
     def _list(self, items: list[Any], path: str) -> Any:
@@ -101,6 +100,11 @@ class Encoder:
         return [len(self._data) - len(data), len(self._data)]
 
 
+def dtype_name(dtype: np.dtype) -> str:
+    """Types such as bfloat16 are known by name only."""
+    return dtype.str if np.dtype(dtype.str) == dtype else dtype.name
+
+
 def decode(text: bytes, data: bytes) -> Any:
     def revive(tagged: dict[str, Any]) -> Any:
         tag, content = next(iter(tagged.items()))
@@ -119,7 +123,7 @@ def decode(text: bytes, data: bytes) -> Any:
             return np.fromiter(content, object).reshape(tagged["shape"])
         chunk = data[slice(*content)]
         if tag == "bytes":
-            return chunk
+            return bytes(chunk)
         array = np.frombuffer(chunk, tagged["dtype"]).reshape(tagged["shape"]).copy()
         return array[()] if tag == "scalar" else array
 

@@ -6,8 +6,8 @@ an `OrderedDict` otherwise, so its order must never be paired with this one by p
 
 import dataclasses
 import sys
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,17 @@ from kerasloop.utils.wrapping import attribute
 Structure = Any
 LEAF = "array"
 SCALARS = (int, float, str, bytes, np.generic)
+
+
+class LazyDict(UserDict[Any, Any]):
+    """A dict that passes each value through a function when it is read, and keeps no result."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Mapping[Any, Any]) -> None:
+        super().__init__(items)
+        self._function = function
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._function(self.data[key])
 
 
 class _SortedKeys(tuple[Any, ...]):

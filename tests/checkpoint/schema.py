@@ -16,6 +16,8 @@ Variables = dict[str, list[np.ndarray]]
 # By an attribute's name, and the keys of any dicts within it, a value as `codec.to_bytes` gives it.
 Attributes = dict[tuple[Any, ...], bytes]
 Shapes = tuple[tuple[int | None, ...], ...]  # One for each array of a batch.
+# An array's file, as a path from the checkpoint's folder; its offset; its NumPy dtype; its shape.
+Place = tuple[Any, ...]
 SetName = str | None  # None is the one validation set that was passed as `fit` takes it.
 
 
@@ -24,10 +26,9 @@ class ModelSignature(TypedDict):
 
     weights: list[str]  # The dtype and shape of each.
     layers: list[str]  # The class of each one that has weights.
-    frozen: list[int]  # Indices in `model.weights`.
+    frozen: list[int]  # Indices in `model.weights`, before any callback ran.
     optimizer_names: list[str]
     optimizers: list[str]  # Their classes.
-    replicas: int
 
 
 class OptimizerSignature(TypedDict):
@@ -114,6 +115,8 @@ class FeedState(TypedDict):
     first_epoch: int  # The number that a sampler got for the first pass.
     order_seed: int | None  # If kerasloop shuffles the source.
     moves_chunks: bool  # Whether `shuffle="batch"` also changes the order of the batches.
+    row: int | None  # Of arrays, the next in their order. A `Zip`'s member may be passes further.
+    chunk_rows: int | None  # The batch size by which `shuffle="batch"` has ordered this pass.
     origin: Generators | None  # Just before the first batch.
     pass_origin: Generators | None  # Just before the latest pass to end did so.
     last_pass: LastPass
@@ -167,14 +170,26 @@ class ExtraWeights(TypedDict):
     """What `model.weights.h5` lacks."""
 
     # What `save_own_variables` gave for the layers and optimizers that Keras does not reach.
-    skipped: dict[int, dict[str, np.ndarray]]
-    altered: dict[int, np.ndarray]  # By index in `model.weights`, those not saved as they are.
+    # Layers without weights count down from -1.
+    skipped: dict[int, dict[str, np.ndarray | Place]]
+    altered: dict[int, np.ndarray | Place]  # By index in `model.weights`, those not saved as such.
+    shared: dict[int, Place]  # By that index. If there are any, there is no `model.weights.h5`.
+
+
+class PhaseState(TypedDict):
+    """What callbacks may have changed of the script's model."""
+
+    trainable: list[bool]  # For each weight, then each layer that has any. Empty if not known.
+    optimizer: dict[str, Any] | None  # Keras's config of one that has replaced the script's.
 
 
 class RunState(TypedDict):
     """One checkpoint, but for `model.weights.h5`."""
 
     backend: str  # As `keras.config.backend()` names it.
+    replicas: int  # On all workers.
+    accumulation: list[int]  # The steps of each optimizer that has a rate. Empty if not known.
+    phase: PhaseState
     model: ModelSignature
     optimizers: OptimizerSignature
     data: DataSignature

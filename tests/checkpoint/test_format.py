@@ -206,7 +206,8 @@ def test_the_checkpoint_of_another_backend_is_refused_by_name(tmp_path):
     store = Store(tmp_path, keep=1)
     saved = store.newest()
     other = "torch" if BACKEND == "jax" else "jax"
-    store.write(saved.state | {"backend": other}, saved.weights)
+    store.write(saved.step, saved.state | {"backend": other}, {}, set())
+    store.wait()
     with pytest.raises(ValueError, match=f"backend: that was {other} and is now {BACKEND}"):
         Tape().fit_custom(counting(1), checkpoint=tmp_path, **EAGER)
 

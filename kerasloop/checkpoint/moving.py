@@ -1,0 +1,120 @@
+"""What lets a run go on with other devices, batches or accumulation, or in a later phase."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerasloop import _keras, backend
+from kerasloop.data.feed import Cluster
+from kerasloop.updates.group import has_group
+from kerasloop.updates.variables import changed_since, innermost_optimizers, numbers_of
+from kerasloop.utils.codec import State
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.wrapping import patched
+
+
+def own_state(saved: State, cluster: Cluster) -> State:
+    """Returns this worker's. Among other replicas, the first takes over all that was counted."""
+    workers = saved["workers"]
+    own = workers[min(cluster.rank, len(workers) - 1)]
+    if (saved["replicas"], len(workers)) == (cluster.replicas, cluster.size):
+        return own
+    variables = {}
+    for key, (first, *_) in workers[0]["variables"].items():
+        variables[key] = [first] * len(cluster.local_replicas)
+        if key.startswith(("metric/", "ordered-metric/")):
+            total = sum(value for worker in workers for value in worker["variables"][key])
+            variables[key] = [np.zeros_like(first) if n else total for n in cluster.local_replicas]
+    return own | {"variables": variables}
+
+
+def batch_sizes(signature: State) -> Any:
+    """Returns that of arrays, or those of a `Zip`'s by name. A stream has its own."""
+    members = {key: batch_sizes(one) for key, one in signature.get("members", {}).items()}
+    return signature["batch_size"] if "rows" in signature else members or None
+
+
+class Phase:
+    """What callbacks have done to begin a phase: frozen or thawed layers, and a new optimizer."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._first_optimizer = model.optimizer
+
+    def state_dict(self) -> State:
+        model, config = self._model, None
+        if model.optimizer is not self._first_optimizer and not has_group(model):
+            with contextlib.suppress(NotImplementedError):  # Its schedule has no `get_config`.
+                config = keras.optimizers.serialize(model.optimizer)
+        return {"trainable": _keras.trainable_flags(model), "optimizer": config}
+
+    def load_state_dict(self, state: State) -> None:
+        model = self._model
+        if self.differs(state):
+            _keras.set_trainable_flags(model, state["trainable"])
+            model.train_function = None
+        if config := state["optimizer"]:
+            known = {type(one).__name__: type(one) for one in innermost_optimizers(model)}
+            with backend.outside_step(model):
+                model.optimizer = keras.optimizers.deserialize(config, known)
+            model.train_function = None
+
+    def differs(self, state: State) -> bool:
+        now = _keras.trainable_flags(self._model)
+        return len(now) == len(state["trainable"]) and now != state["trainable"]
+
+
+def accumulation_of(model: keras.Model) -> list[int]:
+    return [one.gradient_accumulation_steps or 1 for one in innermost_optimizers(model)]
+
+
+@contextlib.contextmanager
+def listed_as_saved(model: keras.Model, saved: list[int]) -> Iterator[None]:
+    """Makes each optimizer list accumulators among its variables if, and only if, it had some."""
+    with contextlib.ExitStack() as stack:
+        for optimizer, before in zip(innermost_optimizers(model), saved, strict=False):
+            if optimizer.built and (before > 1) != bool(optimizer.gradient_accumulation_steps):
+                start, own = _keras.accumulators(optimizer)
+                variables, weights = optimizer.variables, _keras.trained_variables(optimizer)
+                variables[start : start + len(own)] = [] if own else map(_nowhere, weights)
+                stack.enter_context(patched(optimizer, **{_keras.VARIABLES: variables}))
+        yield
+
+
+def keep_update_counts(model: keras.Model, saved: list[int]) -> None:
+    """Gradients that wait join the next update, if the optimizer still accumulates."""
+    steps = zip(innermost_optimizers(model), saved, accumulation_of(model), strict=False)
+    for optimizer, before, now in (one for one in steps if one[1] != one[2]):
+        updates, waiting = divmod(_keras.applications(optimizer), before)
+        kept = min(waiting, now - 1)
+        _keras.application_counter(optimizer).assign(updates * now + kept)
+        for accumulator in _keras.accumulators(optimizer)[1]:
+            accumulator.assign(accumulator * (kept / max(waiting, 1)))
+
+
+def _nowhere(weight: keras.Variable) -> Any:
+    """Returns a stand-in for an accumulator, which drops its value."""
+    return types.SimpleNamespace(dtype=weight.dtype, shape=weight.shape, assign=lambda _: None)
+
+
+@contextlib.contextmanager
+def retracing_if_changed(model: keras.Model, always: bool = False) -> Iterator[None]:
+    """Surrounds a restore. A trace holds the layers' attributes, but not their variables."""
+    layers, numbers = _keras.all_layers(model), numbers_of(model)
+    before = [(layer, dict(vars(layer))) for layer in layers]
+    yield
+    pairs = ((old.get(name), new) for layer, old in before for name, new in vars(layer).items())
+    is_unknown = any(is_overridden(layer, "load_own_variables") for layer in layers)
+    if always or is_unknown or changed_since(numbers) or not all(_is_same(*x) for x in pairs):
+        model.train_function = model.test_function = model.predict_function = None
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """`Normalization` derives new tensors from its weights whenever they are loaded."""
+    if old is not new and keras.ops.is_tensor(old) and keras.ops.is_tensor(new):
+        return np.array_equal(*map(keras.ops.convert_to_numpy, (old, new)))
+    return old is new or (isinstance(new, int | float | str) and [old] == [new])
