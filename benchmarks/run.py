@@ -22,6 +22,7 @@ SECTIONS = {
     "endurance": "memory.measure_endurance",
     "saves": "saves.measure rounds",
     "history": "saves.measure_history rounds",
+    "large": "large.measure rounds",
 } | {
     "tensorflow": {
         "wait": "warm.measure_wait rows rounds",

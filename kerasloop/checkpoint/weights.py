@@ -45,13 +45,15 @@ class Weights:
         self._model = model
         self._store = store
         self._shared: dict[int, tuple[int, Place]] = {}  # By a weight's id, with its checksum.
+        self._copies: dict[int, np.ndarray] = {}  # By that too. New memory is slow, and piles up.
 
     def copy(self) -> HostCopy:
-        model, arrays = self._model, list[np.ndarray]()
-        self._store.wait()  # So that only one copy exists at a time.
+        model, arrays = self._model, dict[int, np.ndarray]()
+        self._store.wait()  # The last copy is about to be overwritten.
         variables = weights_and_optimizer_state(model)
         shared = self._share(variables)
-        copies = {id(v): shared.get(id(v)) or np.array(backend.host_view(v)) for v in variables}
+        self._copies = {id(v): self._copied(v) for v in variables if id(v) not in shared}
+        copies: dict[int, Any] = self._copies | shared
         with contextlib.ExitStack() as stack:
             for variable in variables[len(model.weights) :]:  # Optimizers would copy them again.
                 stand_in = functools.partial(copies.get, id(variable))
@@ -66,7 +68,8 @@ class Weights:
             return copies[id(value)] if id(value) in copies else keras.ops.convert_to_numpy(value)
 
         def stored(value: Any) -> Any:
-            return _placed(array, ARRAYS, arrays) if _is_large(array := on_host(value)) else array
+            array = on_host(value)
+            return _placed(array, ARRAYS, arrays) if _size(array) >= LARGE_BYTES else array
 
         weights = dict(enumerate(model.weights))
         state = {
@@ -76,7 +79,7 @@ class Weights:
             "shared": {i: shared[id(w)] for i, w in weights.items() if id(w) in shared},
         }
         groups = [(*head, {k: on_host(v) for k, v in store.items()}) for *head, store in groups]
-        return HostCopy(groups, arrays, state, list(map(on_host, model.trainable_weights)))
+        return HostCopy(groups, [*arrays.values()], state, [*map(on_host, model.trainable_weights)])
 
     def load(self, saved: Saved, with_optimizers: bool) -> None:
         model, state = self._model, saved.state["extra_weights"]
@@ -102,24 +105,34 @@ class Weights:
                     if place and checksum == backend.array_checksum(best[index]):
                         best[index] = place
 
+    def _copied(self, variable: keras.Variable) -> np.ndarray:
+        view, copy = backend.host_view(variable), self._copies.get(id(variable))
+        if copy is None or (copy.shape, copy.dtype) != (view.shape, view.dtype):
+            return np.array(view)
+        copy[...] = view
+        return copy
+
     def _share(self, variables: list[Any]) -> dict[int, Place]:
         """Writes the large frozen weights that are new or have changed. Returns where all are."""
-        frozen = [w for w in self._model.weights if not w.trainable and _is_large(w)]
+        frozen = [w for w in self._model.weights if not w.trainable and _size(w) >= LARGE_BYTES]
         least = max(_LEAST_SHARED_BYTES, _LEAST_SHARED_PART * sum(map(_size, variables)))
         frozen = frozen if sum(map(_size, frozen)) >= least else []
         with ThreadPoolExecutor(2) as threads:  # One cannot read as fast as the memory allows.
             checksums = list(threads.map(backend.checksum, frozen))
         before = {key: one for key, one in self._shared.items() if self._store.has(one[1][0])}
-        self._shared, name, changed = {}, SHARED.format(secrets.token_hex(8)), list[Any]()
+        self._shared, name, changed = {}, SHARED.format(secrets.token_hex(8)), dict[int, Any]()
         for weight, checksum in zip(frozen, checksums, strict=True):
             old, place = before.get(id(weight), (None, None))
             place = place if place and old == checksum else _placed(weight, name, changed)
             self._shared[id(weight)] = checksum, place
         places = {key: place for key, (_, place) in self._shared.items()}
         if changed:
-            views, in_use = map(backend.host_view, changed), {at[0] for at in places.values()}
+            views, in_use = (
+                map(backend.host_view, changed.values()),
+                {at[0] for at in places.values()},
+            )
             # New ones may be most of the model, so the run waits and spares the copy.
-            is_new = any(id(weight) not in before for weight in changed)
+            is_new = any(id(weight) not in before for weight in changed.values())
             self._store.share(name, views if is_new else list(map(np.array, views)), in_use)
             if is_new:
                 self._store.wait()
@@ -152,19 +165,15 @@ def _written(owner: Any) -> dict[str, Any]:
 
 def _size(value: Any) -> int:
     """Returns the bytes of an array or a variable of numbers, and 0 for anything else."""
-    if isinstance(value, tuple) or str(value.dtype) in ("object", "string"):
+    if isinstance(value, tuple) or value.dtype is np.dtype(object) or str(value.dtype) == "string":
         return 0
     return math.prod(value.shape) * np.dtype(value.dtype).itemsize
 
 
-def _is_large(value: Any) -> bool:
-    return _size(value) >= LARGE_BYTES
-
-
-def _placed(value: Any, name: str, contents: list[Any]) -> Place:
-    """Adds an array or a variable to the end of a file's contents."""
-    offset = sum(map(_size, contents))
-    contents.append(value)
+def _placed(value: Any, name: str, contents: dict[int, Any]) -> Place:
+    """Adds an array or a variable to a file's contents, which are keyed by where they end."""
+    offset = next(reversed(contents), 0)
+    contents[offset + _size(value)] = value
     return name, offset, codec.dtype_name(np.dtype(value.dtype)), tuple(value.shape)
 
 
