@@ -1,5 +1,6 @@
 """The private names of Keras that kerasloop relies on."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import keras
@@ -28,6 +29,7 @@ Private("keras:Model._symbolic_build")
 symbolic_build = caller("_symbolic_build")  # Builds the loss and the metrics too.
 compiled_loss = caller("_compute_loss")
 automatic_jit_compile = caller("_resolve_auto_jit_compile")  # What "auto" would choose.
+compile_config = getter("_compile_config")  # Its `config` has the arguments of `compile`.
 loss_tracker = getter("_loss_tracker")
 added_losses = getter("_losses")  # The list of what `add_loss` gave one layer in its last call.
 compiled_metrics = getter("_compile_metrics")
@@ -67,10 +69,15 @@ def trainable_flags(model: keras.Model) -> list[bool]:
     return [bool(one.trainable) for one in switches(model)]
 
 
-def set_trainable_flags(model: keras.Model, flags: list[bool]) -> None:
-    for one, flag in zip(switches(model), flags, strict=True):
+def with_trainable_flags(model: keras.Model, flags: list[bool] | None) -> ExitStack:
+    """Sets any flags at once. The result is a context, at whose end they are put back."""
+    undoing = ExitStack()
+    for one, flag in zip(switches(model), flags or (), strict=False):
         # A layer's own setter would also set all that is inside it.
-        setattr(one, "_trainable" if isinstance(one, keras.Layer) else "trainable", flag)
+        name = "_trainable" if isinstance(one, keras.Layer) else "trainable"
+        undoing.callback(setattr, one, name, one.trainable)
+        setattr(one, name, flag)
+    return undoing
 
 
 def saved_groups(model: keras.Model) -> tuple[list[Any], set[int]]:

@@ -42,10 +42,15 @@ class Traces:
     steps: dict[Any, Any] = dataclasses.field(default_factory=dict)  # By the runner's keys.
     shapes: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those seen, by source.
     numbers: Numbers = dataclasses.field(default_factory=dict)  # As the steps hold them.
+    trainable: list[bool] | None = None  # What could be trained, as the last of them has it.
+    pinned: list[bool] | None = None  # The same for new ones, if a resume says so.
 
     def add(self, key: Any, step: Any, model: keras.Model) -> None:
-        self.steps[key] = step
+        self.steps[key], self.trainable = step, self.pinned or _keras.trainable_flags(model)
         self.numbers = numbers_of(model) if has_own_code(model) else {}
+
+    def pin(self, trainable: list[bool] | None) -> None:
+        self.trainable = self.pinned = trainable
 
     def drop_if_outdated(self) -> None:
         if changed_since(self.numbers):

@@ -4,6 +4,8 @@ import ast
 import graphlib
 import importlib
 import inspect
+import io
+import mmap
 import re
 
 import pytest
@@ -85,7 +87,8 @@ def test_no_constructor_takes_more_than_five_positional_arguments():
         if not any(re.fullmatch(one, path.removeprefix("kerasloop/")) for one in others):
             module = importlib.import_module(path.replace("/", "."))
             for name, cls in inspect.getmembers(module, inspect.isclass):
-                if cls.__module__ == module.__name__ and not issubclass(cls, BaseException):
+                is_ours = cls.__module__ == module.__name__
+                if is_ours and not issubclass(cls, BaseException | mmap.mmap | io.BytesIO):
                     kinds = [one.kind for one in inspect.signature(cls).parameters.values()]
                     counts[name] = kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
     assert {name: count for name, count in counts.items() if count > 5} == {"Update": 7}

@@ -30,6 +30,7 @@ IS_STATELESS = True
 # On a CPU, XLA hands the sum of a whole array to its threads, which costs a small step a sixth of
 # its speed. It adds up a part of an array at once.
 _PACKED_SIZES = range(2**12, 2**16)
+_folded = jax.jit(lambda value: base.folded(value.ravel(), lambda part: part.view(jnp.int32)))
 
 
 class JaxScope(Scope):
@@ -80,12 +81,11 @@ def host_view(variable: keras.Variable) -> np.ndarray:
 def checksum(variable: keras.Variable) -> int:
     if all(device.platform == "cpu" for device in variable.value.devices()):  # NumPy is quicker.
         return base.array_checksum(host_view(variable))
-    return base.crc_of(_folded(variable.value))
+    return device_checksum(variable.value)
 
 
-@jax.jit
-def _folded(value: jax.Array) -> list[jax.Array]:
-    return base.folded(value.ravel(), lambda part: part.view(jnp.int32))
+def device_checksum(value: jax.Array) -> int:
+    return base.crc_of(_folded(value))
 
 
 def call_step(model: keras.Model, step: Callable, state: Any, data: Any) -> Any:

@@ -132,7 +132,11 @@ def host_view(variable: keras.Variable) -> np.ndarray:
 def checksum(variable: keras.Variable) -> int:
     if variable.value.is_cpu:  # NumPy is quicker.
         return array_checksum(host_view(variable))
-    data = variable.value.detach().reshape(-1).view(torch.uint8)
+    return device_checksum(variable.value)
+
+
+def device_checksum(value: torch.Tensor) -> int:
+    data = value.detach().reshape(-1).view(torch.uint8)
     return crc_of([part.cpu() for part in folded(data, lambda part: part.view(torch.int32))])
 
 

@@ -58,7 +58,7 @@ def _from_version_5(state: State) -> State:
     return state | {
         "replicas": state["model"].pop("replicas"),
         "accumulation": [int(text) if text.isdigit() else 1 for text in texts],
-        "phase": {"trainable": [], "optimizer": None},
+        "phase": {"trainable": [], "traced": None, "compiled": {}},
     }
 
 

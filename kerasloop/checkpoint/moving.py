@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from kerasloop import _keras, backend
 from kerasloop.data.feed import Cluster
-from kerasloop.updates.group import has_group
+from kerasloop.mixin_state import MixinState
 from kerasloop.updates.variables import changed_since, innermost_optimizers, numbers_of
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import is_overridden
@@ -39,33 +40,50 @@ def batch_sizes(signature: State) -> Any:
 
 
 class Phase:
-    """What callbacks have done to begin a phase: frozen or thawed layers, and a new optimizer."""
+    """What callbacks have done to begin a phase: frozen or thawed layers, and a new `compile`."""
 
-    def __init__(self, model: keras.Model) -> None:
-        self._model = model
-        self._first_optimizer = model.optimizer
+    def __init__(self, mixin: MixinState) -> None:
+        self._model, self._mixin = mixin.model, mixin
+        self._of_script = self._arguments()
 
     def state_dict(self) -> State:
-        model, config = self._model, None
-        if model.optimizer is not self._first_optimizer and not has_group(model):
-            with contextlib.suppress(NotImplementedError):  # Its schedule has no `get_config`.
-                config = keras.optimizers.serialize(model.optimizer)
-        return {"trainable": _keras.trainable_flags(model), "optimizer": config}
+        model, first, compiled = self._model, self._of_script, {}
+        is_new = model.optimizer is not first["optimizer"] and not is_overridden(model, "compile")
+        for name, value in self._arguments().items() if is_new else ():
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                if value is not first[name]:
+                    compiled[name] = keras.saving.serialize_keras_object(value)
+        traced = self._mixin.traces_of("train_step").trainable
+        return {"trainable": _keras.trainable_flags(model), "traced": traced, "compiled": compiled}
 
     def load_state_dict(self, state: State) -> None:
-        model = self._model
+        """What Keras cannot make again stays the script's. If it differs, that shows as an edit."""
+        model, arguments = self._model, dict(self._of_script)
         if self.differs(state):
-            _keras.set_trainable_flags(model, state["trainable"])
+            _keras.with_trainable_flags(model, state["trainable"])
             model.train_function = None
-        if config := state["optimizer"]:
-            known = {type(one).__name__: type(one) for one in innermost_optimizers(model)}
-            with backend.outside_step(model):
-                model.optimizer = keras.optimizers.deserialize(config, known)
-            model.train_function = None
+        known = {type(one).__name__: type(one) for one in innermost_optimizers(model)}
+        with backend.outside_step(model):
+            for name, config in state["compiled"].items():
+                with contextlib.suppress(Exception):
+                    arguments[name] = keras.saving.deserialize_keras_object(config, known)
+            if state["compiled"]:
+                model.compile(**arguments | {"auto_scale_loss": False})  # It has any loss scaler.
+        self.pin(state)
+
+    def pin(self, state: State) -> None:
+        """On TensorFlow, as in `fit`, a trace outlasts the freezing or thawing of a layer."""
+        if state["traced"] != state["trainable"]:
+            self._mixin.traces_of("train_step").pin(state["traced"])
 
     def differs(self, state: State) -> bool:
         now = _keras.trainable_flags(self._model)
         return len(now) == len(state["trainable"]) and now != state["trainable"]
+
+    def _arguments(self) -> dict[str, Any]:
+        jit_compile = "auto" if self._mixin.jit_compile is None else self._mixin.jit_compile
+        given = {"optimizer": self._model.optimizer, "jit_compile": jit_compile}
+        return _keras.compile_config(self._model).config | given
 
 
 def accumulation_of(model: keras.Model) -> list[int]:

@@ -102,6 +102,8 @@ class Checkpoint:
         Returns:
             The step that was restored.
         """
+        if not isinstance(model, keras.Model):
+            raise TypeError(error_message("model", "an instance of `keras.Model`", model))
         step = checks.check_optional_int("step", step)
         store, faults = Store(self.directory), list[str]()
         found = (saved for saved in store.whole(faults) if saved.step == step)

@@ -308,7 +308,7 @@ class Trainer:
         self._script = ScriptSettings(reading, feed.source, sets, callbacks.given)
         call.cleanup.callback(self._script.close)
         self._variables = StepVariables(call.mixin, self.training.runner)
-        self._phase = moving.Phase(model)
+        self._phase = moving.Phase(call.mixin)
         self._attributes = Attributes(call.folder), Attributes(call.folder)
         shared: dict[str, Stateful] = {
             "model": signature(lambda: model_signature(model, self._script.frozen()), call.folder),
@@ -434,6 +434,7 @@ class Trainer:
             with moving.listed_as_saved(model, saved["accumulation"]):
                 checkpointer.load_weights(with_optimizers=True)
             checkpointer.load("accumulation", "variables", "backend_state", "layer_attributes")
+        self._phase.pin(saved["phase"])
         checkpointer.load("stock_callbacks", "own_callbacks", "callback_attributes")
         checkpointer.load("history", "record", "settings")
         for one, _, rate in self._script.edited_rates(saved["settings"]):

@@ -251,6 +251,7 @@ class TensorFlowRunner(Runner):
             _tf.outside_strategy(),
             wrapped([] if self._strategy else all_optimizers(model), "build", outside_trace),
             trusting_keras(model),
+            _keras.with_trainable_flags(model, self._mixin.traces_of(self._method).pinned),
             tuned_for_xla(_keras.sublayers(model)) if for_xla else contextlib.nullcontext(),
         ):
             traced = TracedStep(step, signature, for_xla)

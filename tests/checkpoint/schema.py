@@ -180,7 +180,8 @@ class PhaseState(TypedDict):
     """What callbacks may have changed of the script's model."""
 
     trainable: list[bool]  # For each weight, then each layer that has any. Empty if not known.
-    optimizer: dict[str, Any] | None  # Keras's config of one that has replaced the script's.
+    traced: list[bool] | None  # The same when the step was last traced, if that trace still runs.
+    compiled: dict[str, Any]  # Keras's configs of the arguments in which a later `compile` differs.
 
 
 class RunState(TypedDict):

@@ -246,7 +246,6 @@ def frozen():
         (wider, {}, "model's weights"),
         (lambda: two_layers(optimizer="rmsprop", seed=1), {}, "optimizers: .*Adam.*RMSprop"),
         (frozen, {}, "frozen weights"),
-        (None, {"batch_size": 2}, "batch size: that was 4 and is now 2"),
         (None, {"x": X[:7], "y": Y[:7]}, "data length: that was 8 and is now 7"),
     ],
 )

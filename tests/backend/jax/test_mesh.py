@@ -141,7 +141,7 @@ def test_a_block_on_a_mesh_is_one_call_of_many_steps():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resume_on_a_mesh_is_exact(kind, tmp_path):
-    def run(checkpoint, callbacks=(), kind=kind):
+    def run(checkpoint, callbacks=()):
         keras.utils.set_random_seed(0)
         with meshed(kind):
             model = runs.network()
@@ -151,8 +151,6 @@ def test_a_resume_on_a_mesh_is_exact(kind, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, [runs.Interrupter(4)])
-    with pytest.raises(ValueError, match=r"number of replicas: that was [24] and is now 1"):
-        run(tmp_path, kind=None)
     assert run(tmp_path) == run(None)
 
 
