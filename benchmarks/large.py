@@ -29,7 +29,7 @@ class Case(NamedTuple):
     steps: int
 
 
-CASES = {"LoRA on 1 GB": Case(60, 8, 1), "Adam on 250 MB": Case(15, None, 8)}
+CASES = {"LoRA on 1 GB": Case(60, 8, 1), "Adam on 250 MB": Case(15, None, 24)}
 
 
 class Result(NamedTuple):
@@ -51,6 +51,9 @@ class Pauses(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         self.ended = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        """Like a validation, this hook makes a save at an epoch's end take two copies."""
 
     def state_dict(self) -> None:
         """Keeps the times out of the checkpoint."""
@@ -100,33 +103,19 @@ def one_round(case: Case) -> dict[str | None, Result]:
 
 
 def measure(rounds: int) -> None:
-    median = statistics.median
+    median, shorter = statistics.median, f"times shorter than {KERAS}'s"
     for name, case in CASES.items():
         found = [one_round(case) for _ in range(rounds)]
-        table(
-            name,
-            "MB a save",
-            "first pause, s",
-            "later, s",
-            f"times shorter than {KERAS}'s",
-            "at an epoch's end",
-            "extra peak, MB",
-        )
+        pauses = "first pause, s", "later, s", shorter, "at an epoch's end"
+        table(name, "MB a save", "extra peak, MB", *pauses)
         usual = [median(one[KERAS].pauses[1:]) for one in found]
         for side in [*SIDES, "resumed"]:
             results = [one[side] for one in found]
             extra = f"{median(one[side].peak - one[None].peak for one in found):.0f}"
             if side == "resumed":
-                row(f"{OURS}, resumed", *[""] * 5, extra)
+                row(f"{OURS}, resumed", "", extra, *[""] * len(pauses))
                 continue
             within, at_end = ([median(r.pauses[at::2]) for r in results] for at in (2, 1))
-            first = median(result.pauses[0] for result in results)
-            ratios = [Ratio.of(usual, within), Ratio.of(usual, at_end)]
-            row(
-                side,
-                f"{results[0].size:.0f}",
-                f"{first:.2f}",
-                f"{median(within):.3f}",
-                *ratios,
-                extra,
-            )
+            seconds = f"{median(r.pauses[0] for r in results):.2f}", f"{median(within):.3f}"
+            ratios = [Ratio.of(usual, one) if side != KERAS else "" for one in (within, at_end)]
+            row(side, f"{results[0].size:.0f}", extra, *seconds, *ratios)

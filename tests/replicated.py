@@ -214,6 +214,18 @@ def begun_as_released(strategy, folder):
     return resumable(strategy, folder)
 
 
+def moving(scope, folder, steps):
+    """Returns the weights and the history of a run on arrays, and of one on a stream."""
+    found = []
+    for name, data in {"arrays": (X, Y, 8), "stream": (lambda: batches_of(X, Y, 8),)}.items():
+        with scope():
+            model = two_layers(optimizer=Adam(0.01), metrics=["mae"])
+        options = {"max_steps": steps, "checkpoint": folder and folder / name, "engine": "graph"}
+        history = model.fit_custom(*data, verbose=0, **options)
+        found.append(runs.outcome(model, history))
+    return found
+
+
 def zip_in_two_calls(strategy, folder, labelled):
     """Returns the weights of a resumed run, and of an unbroken one."""
 
@@ -413,6 +425,7 @@ def worker(folder, task):
     if task == "sharing":
         return sharing(strategy, rank, folder)
     if task == "finish":
+        moving(strategy.scope, folder / "moving", 8)
         steps = []
         released = resumable(strategy, folder / "released", [after_step(steps.append)])
         outcomes = resumable(strategy, folder / "run"), resumable(strategy, None)

@@ -312,6 +312,19 @@ def annealed(folder, *callbacks, **options):
     return outcome(model, model.fit_custom(data, **options))
 
 
+def adapted(folder, *callbacks, **options):
+    """Has a frozen kernel of 4 MiB, which is shared. It repeats itself, so that it packs well."""
+    keras.utils.set_random_seed(0)
+    wide = layers.Dense(1024, "tanh", use_bias=False)
+    model = kerasloop.mix_in(keras.Sequential([keras.Input((1024,)), wide, layers.Dense(16)]))
+    wide.kernel.assign(np.resize(np.arange(-2, 3) / 100, (1024, 1024)))
+    wide.enable_lora(1)
+    model.compile(keras.optimizers.SGD(0.01, gradient_accumulation_steps=2), "mse")
+    x, options = np.resize(X, (12, 1024)), {"checkpoint": folder, **EAGER, **options}
+    history = model.fit_custom(x, x[:, :16], 4, callbacks=callbacks, **options)
+    return values(model.weights + model.optimizer.variables), history
+
+
 def endless_grain():
     import grain
 

@@ -59,6 +59,7 @@ class Script:
     lookup: str | None = None
     extras: frozenset[str] = frozenset()
     convolves: bool = False
+    ballast: str | None = None  # A frozen weight that checkpoints share, "fixed" or "moving".
     policy: str = "float32"
     task: str = "regression"
     # The optimizer
@@ -441,12 +442,20 @@ class Odometer(layers.Layer):
 
     on_save = None
 
+    def __init__(self, ballast):
+        super().__init__()
+        self.kind = ballast
+
     def build(self, shape):
+        if self.kind:
+            self.ballast = self.add_weight((1024, 1024), "ones", dtype="int32", trainable=False)
         self.steps = self.add_weight((), "zeros", dtype="int32", trainable=False)
 
     def call(self, x, training=False):
         if training:
             self.steps.assign_add(1)
+        if training and self.kind == "moving":
+            self.ballast.assign(self.ballast + 1)
         return x
 
     def compute_output_shape(self, shape):
@@ -484,7 +493,7 @@ class Smear(layers.Layer):
 
 
 def layers_of(script, method):
-    extras, made = script.extras, {"odometer": Odometer()}
+    extras, made = script.extras, {"odometer": Odometer(script.ballast)}
     is_float32 = script.policy == "float32"
     if "normalization" in extras:
         made["normalization"] = layers.Normalization()

@@ -323,6 +323,7 @@ class Stop:
     counts: str | None = None  # The hook in which a callback with plain state acts.
     reads_model: bool = False  # If the source is a generator.
     factors: int = 20  # The rows of a `Zip`'s second member.
+    recompiles: str | None = None  # The hook in which a callback freezes a layer, and compiles.
 
 
 class Counting(keras.callbacks.Callback):
@@ -388,7 +389,11 @@ def resume_from(random):
         script = within_limits(
             dataclasses.replace(script, options=script.options | {"accumulation"})
         )
-    return script, stop
+    hooks = [None, None, "on_epoch_begin", "on_epoch_end"]
+    return (
+        dataclasses.replace(script, ballast=random.choice([None, None, "fixed", "moving"])),
+        dataclasses.replace(stop, recompiles=random.choice(hooks)),
+    )
 
 
 @pytest.mark.parametrize("number", SEEDS)
@@ -454,9 +459,16 @@ def compare_with_unbroken(script, stop, clock):
             if max(saved_steps, default=0) >= stop.step:
                 made["body"].kernel.assign(made["body"].kernel * np.nan)
 
+        def recompile(epoch, logs=None):
+            if epoch == (stop.recompiles == "on_epoch_begin"):
+                made["body"].trainable = False
+                compile_as(script, model)
+
         made["odometer"].on_save = on_save
         spoiler = keras.callbacks.LambdaCallback(on_train_batch_begin=diverge)
         callbacks = [spoiler, keras.callbacks.TerminateOnNaN()] * (cause == "divergence")
+        if stop.recompiles:
+            callbacks.append(keras.callbacks.LambdaCallback(**{stop.recompiles: recompile}))
         if stop.counts:
             callbacks.insert(0, Counting(stop.counts, "schedule" not in script.options))
         with contextlib.redirect_stdout(io.StringIO()) as output, user_warnings() as warned:

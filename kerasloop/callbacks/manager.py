@@ -72,6 +72,11 @@ class CallbackManager:
     def has_mlflow(self) -> bool:
         return any(isinstance(one, tools.MlflowAdapter) for one in self.adapters.values())
 
+    def ends_epochs(self) -> bool:
+        """Tells whether any of the user's has a hook for that."""
+        hooks = (getattr(one.on_epoch_end, "__func__", None) for one in self.given)
+        return any(hook is not _callbacks.Callback.on_epoch_end for hook in hooks)
+
     def set_model(self, model: keras.Model, params: Any) -> None:
         self._model = model
         self.hooks.set_model(model)

@@ -263,8 +263,9 @@ class Trainer:
         progress = self.progress
         progress.validating = True
         logs = _keras.epoch_logs(self.model, self.training.logs)
+        saver = self.checkpointer if self.validation.sets or self.callbacks.ends_epochs() else None
         with self.timing("saving"):  # So that a resume from here ends the epoch afresh.
-            holding = self.checkpointer.holding() if self.checkpointer else contextlib.nullcontext()
+            holding = saver.holding() if saver else contextlib.nullcontext()
         with holding, self._saving_on_error():
             logs |= self.validation.run(progress.epoch, self._save)
             self.display.end()

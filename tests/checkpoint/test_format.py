@@ -192,6 +192,7 @@ def keys_in(value):
 def test_new_and_migrated_checkpoints_follow_the_schema(tmp_path):
     runs.everything(tmp_path, epochs=1)
     runs.run("pydataset", "eager", tmp_path / "stream")
+    shutil.unpack_archive(FIXTURES / "format-6.zip", tmp_path / "shared")
     folders = {path.parent for root in (tmp_path, FIXTURES) for path in root.rglob("kerasloop-0*")}
     assert len(folders) >= 7
     for folder in folders:
@@ -265,6 +266,19 @@ def test_format_5_resumes_a_paused_epoch_and_plain_attributes(tmp_path):
         result = runs.annealed(tmp_path, calls, epochs=3)
     assert (len(calls.of("train_batch_end")), warned) == (5, [])
     assert_close(result, runs.annealed(None, epochs=3), tolerance=1e-4)
+
+
+@only_on("tensorflow")
+@needs_keras("3.15")
+def test_format_6_resumes_from_a_shared_file(tmp_path):
+    """Made by `runs.adapted(Checkpoint(folder, keep=1), max_steps=5)`. Never make it again."""
+    shutil.unpack_archive(FIXTURES / "format-6.zip", tmp_path)
+    assert len(list(tmp_path.glob("kerasloop-frozen-*"))) == 1
+    calls = Calls()
+    with user_warnings() as warned:
+        result = runs.adapted(tmp_path, calls, epochs=3)
+    assert (len(calls.of("train_batch_end")), warned) == (4, [])
+    assert_close(result, runs.adapted(None, epochs=3), tolerance=1e-4)
 
 
 @only_on("tensorflow")

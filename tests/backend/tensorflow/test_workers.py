@@ -1,6 +1,7 @@
 """Two real workers, beside one device."""
 
 import contextlib
+import functools
 import json
 import shutil
 import signal
@@ -98,8 +99,12 @@ def test_workers_resume_exactly_after_a_sigterm_to_one_and_the_death_of_one(tmp_
     assert outputs[1].startswith("step 3\n")
     assert "ConnectionError: Training stopped because another worker died" in errors[0]
     shutil.copytree(ROOT / "tests/fixtures/format-1-workers", tmp_path / "released")
+    alone = functools.partial(replicated.moving, contextlib.nullcontext)
+    alone(tmp_path / "moving", 4)
     codes, outputs, errors = two_workers(tmp_path, "finish")
     assert codes == [0, 0], [text[-3000:] for text in errors]
+    with pytest.warns(match="the number of workers was 2 and is now 1"):
+        assert_close(alone(tmp_path / "moving", 12), alone(None, 12))
     for resumed, unbroken, released, begun_alike, steps in map(result_in, outputs):
         assert resumed == unbroken
         assert_close(released, begun_alike)
