@@ -37,6 +37,7 @@ from kerasloop.diagnostics.monitor import DivergenceWatch, StepRecord
 from kerasloop.loop.evaluation import Validation, set_reading
 from kerasloop.loop.steps import Call, Steps
 from kerasloop.runners.base import RECORDED, BlockLogs
+from kerasloop.updates.group import has_group
 from kerasloop.updates.variables import keeping_numbers, mark_built_if_without_call, preserved
 from kerasloop.utils import codec
 from kerasloop.utils.checks import warn
@@ -290,7 +291,9 @@ class Trainer:
             )
         for callback in self.callbacks.adapters.values():
             callback.before_closing()
-        if isinstance(self.model.optimizer, keras.Optimizer) and self.progress.step:
+        # The last hook may have compiled the model again.
+        is_used = has_group(self.model) or getattr(self.model.optimizer, "built", False)
+        if is_used and self.progress.step:
             with backend.outside_step(self.model):
                 self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
         self.callbacks.hooks.on_train_end(self.progress.epoch_logs)

@@ -98,6 +98,7 @@ class TensorFlowRunner(Runner):
         if self.runs_python:
             super().dry_run(block, keeps_weights)
         else:
+            self._refresh(block)
             self._traced(block.spec, block.spec, self._may_use_xla(is_usual=True))
 
     def steps_begun(self) -> int:
