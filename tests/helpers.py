@@ -7,6 +7,8 @@ import itertools
 import os
 import pathlib
 import re
+import resource
+import signal
 import subprocess
 import sys
 import time
@@ -239,6 +241,20 @@ def raising(error, at, hook="on_train_batch_end"):
 
     setattr(callback, hook, count)
     return callback
+
+
+@contextlib.contextmanager
+def disk_full_at(size, match="too large"):
+    """Expects the error for a file that grows past that size."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with pytest.raises(OSError, match=match):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
 
 
 def saves(folder):

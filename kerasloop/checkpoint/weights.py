@@ -127,10 +127,8 @@ class Weights:
             self._shared[id(weight)] = checksum, place
         places = {key: place for key, (_, place) in self._shared.items()}
         if changed:
-            views, in_use = (
-                map(backend.host_view, changed.values()),
-                {at[0] for at in places.values()},
-            )
+            views = map(backend.host_view, changed.values())
+            in_use = {place[0] for place in places.values()}
             # New ones may be most of the model, so the run waits and spares the copy.
             is_new = any(id(weight) not in before for weight in changed.values())
             self._store.share(name, views if is_new else list(map(np.array, views)), in_use)

@@ -1,9 +1,6 @@
 """What becomes of the files of callbacks at a resume."""
 
-import contextlib
 import csv
-import resource
-import signal
 
 import keras
 import pytest
@@ -11,6 +8,7 @@ from helpers import (
     EAGER,
     Kill,
     constant_model,
+    disk_full_at,
     in_new_process,
     needs_keras,
     raising,
@@ -75,19 +73,6 @@ def test_a_row_that_a_kill_has_torn_is_written_once(tmp_path, cut, is_saved):
 def test_the_last_row_of_another_writer_needs_no_line_end(tmp_path):
     (tmp_path / "log.csv").write_text("epoch,loss\n7,0.5")
     assert logged(tmp_path, "a", 1, 1) == [(7, 0.5), (0, 1)]
-
-
-@contextlib.contextmanager
-def disk_full_at(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        with pytest.raises(OSError, match="too large"):
-            yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 def test_a_full_disk_leaves_the_old_rows_when_a_column_is_added(tmp_path):

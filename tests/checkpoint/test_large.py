@@ -3,9 +3,7 @@
 import contextlib
 import errno
 import gc
-import resource
 import shutil
-import signal
 import threading
 import tracemalloc
 
@@ -25,6 +23,8 @@ from helpers import (
     after_step,
     assert_close,
     counting,
+    disk_full_at,
+    in_new_process,
     only_on,
     raising,
     saves,
@@ -204,18 +204,6 @@ def test_a_shared_file_stays_while_a_copy_of_a_checkpoint_needs_it(tmp_path):
 # Writing
 
 
-@contextlib.contextmanager
-def files_of_at_most(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-
-
 @pytest.mark.parametrize("room", [4096, MIB])  # Too little for any save, or for a shared file.
 def test_a_full_disk_loses_nothing(tmp_path, room):
     def run(folder, epochs):
@@ -223,12 +211,12 @@ def test_a_full_disk_loses_nothing(tmp_path, room):
         halve = at_epoch_end(lambda _: kernel_of(model).assign(kernel_of(model) / 2))
         return train(model, folder and Checkpoint(folder, keep=1), epochs, [halve])
 
-    with files_of_at_most(room), pytest.raises(OSError, match="earlier saves are whole"):
+    with disk_full_at(room, "earlier saves are whole"):
         run(tmp_path, 1)
     assert bytes_in(tmp_path) == 0
     run(tmp_path, 1)
     before = sorted(tmp_path.rglob("*"))
-    with files_of_at_most(room), pytest.raises(OSError, match="earlier saves are whole"):
+    with disk_full_at(room, "earlier saves are whole"):
         run(tmp_path, 3)
     assert sorted(tmp_path.rglob("*")) == before
     assert_close(run(tmp_path, 3), run(None, 3), tolerance=0)
@@ -396,6 +384,22 @@ def test_restore_takes_a_step_and_a_plain_model_and_changes_no_file(tmp_path):
             Checkpoint(tmp_path).restore(plain, step)
             assert_close(values(plain.weights), expected, tolerance=0)
     assert (warned, sorted(tmp_path.rglob("*"))) == ([], files)
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [4, WIDTH])
+def test_restore_works_on_another_backend(tmp_path, width):
+    pytest.importorskip("torch")
+    model = adapted(width=width)
+    model.fit_custom(X[:, :width], X[:, :width], 8, checkpoint=tmp_path, **EAGER)
+    output = in_new_process(print_restored, tmp_path, width, KERAS_BACKEND="torch")
+    assert output == f"{[weight.sum() for weight in values(model.weights)]}\n"
+
+
+def print_restored(folder, width):
+    Checkpoint(folder).restore(model := adapted(seed=1, width=int(width)))
+    print([weight.sum() for weight in values(model.weights)])
 
 
 def test_restore_refuses_what_it_cannot_find_or_fit(tmp_path):

@@ -5,9 +5,7 @@ import fcntl
 import json
 import multiprocessing
 import os
-import resource
 import shutil
-import signal
 
 import keras
 import numpy as np
@@ -19,6 +17,7 @@ from helpers import (
     assert_close,
     batches_of,
     counting,
+    disk_full_at,
     regression,
     run_python,
     saves,
@@ -95,15 +94,8 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(tmp_path, room):
 
     folder = Checkpoint(tmp_path, keep=1)
     train(folder, 1)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.raises(OSError, match="earlier saves are whole"):
-            train(folder, 2, callbacks=[Large()])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    with disk_full_at(room, "earlier saves are whole"):
+        train(folder, 2, callbacks=[Large()])
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "kerasloop-00000001",
         "kerasloop.lock",
