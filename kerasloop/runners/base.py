@@ -109,6 +109,7 @@ class Runner:
         self._watches_effects = watches_effects
         self._traces: Traces | None = None
         self._begun = 0
+        self._first_variables: list[Any] = []  # The watched step's. A `compile` may replace some.
         self._is_custom = is_overridden(self._model, method)
         self._checks_scaling = self._is_custom and method == "train_step"
         try:

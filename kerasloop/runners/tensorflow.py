@@ -56,7 +56,6 @@ class TensorFlowRunner(Runner):
         self._named: tuple[str, str] | None = None  # The engine that the user asks for, and how.
         self._is_restored = False
         self._first_trace: TracedStep | None = None
-        self._first_variables: list[Any] = []  # A later `compile` may replace some.
         self._looping: tuple[TracedStep, int] | None = None  # On the graph, and from which batch.
         self._eager_random: str | None = None
         self._eager_handles: dict[int, tf.Tensor] = {}  # Of variables, which they cannot save.
@@ -180,6 +179,8 @@ class TensorFlowRunner(Runner):
         watches, self._watches_effects, self._begun = self._watches_effects, False, 1
         with _tf.watching_operations(self._note) if watches else contextlib.nullcontext():
             logs = _keras.pythonify_logs(self._measured(block.spec, step))
+        if watches:
+            self._first_variables = self._variables()
         mark_built(self._model)
         return logs
 

@@ -57,7 +57,8 @@ class TorchRunner(Runner):
         self._on_device(block)
 
     def effects(self, known: list[Any]) -> Effects:
-        return self._watch.effects(known) if self._watch else Effects([], [])
+        watch = self._watch
+        return watch.effects(known + self._first_variables) if watch else Effects([], [])
 
     @contextlib.contextmanager
     def training_mode(self) -> Iterator[None]:
@@ -132,7 +133,7 @@ class TorchRunner(Runner):
         with ParameterWatch(self._variables()) as watch:
             yield
         watch.finish(undo)
-        self._watch = watch
+        self._watch, self._first_variables = watch, self._variables()
 
 
 class ParameterWatch(torch.overrides.TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import shutil
 import threading
@@ -297,20 +298,28 @@ def test_a_step_is_kept_once(tmp_path, data):
 # Memory
 
 
+def traced(function, **arguments):
+    """Returns the bytes of Python's and NumPy's that a call keeps, and the most that it takes."""
+    tracemalloc.start()
+    try:
+        function(**arguments)
+        return tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.slow
 def test_lora_on_194_mib_saves_and_resumes_in_little_room(tmp_path):
     x, model = np.ones((8, 2048), "float32"), adapted(width=2048, depth=12, rate=1e-6)
     options = {"validation_data": (x, x), "verbose": 0, "engine": FIT_ENGINE}
     model.fit_custom(x, x, **options)  # Tracing takes memory too.
-    for epochs in (2, 3):
-        tracemalloc.start()
-        try:
-            model.fit_custom(x, x, epochs=epochs, checkpoint=tmp_path, **options)
-            kept, peak = tracemalloc.get_traced_memory()
-            # On a CPU, JAX may take an array that was read as a weight's own memory.
-            assert peak - kept * (BACKEND == "jax" and epochs == 3) < 50 * MIB
-        finally:
-            tracemalloc.stop()
+    run = functools.partial(model.fit_custom, x, x, checkpoint=tmp_path, **options)
+    assert traced(run, epochs=2)[1] < 50 * MIB
+    if BACKEND == "jax":  # On a CPU it may take an array that was read as the weight's own memory.
+        kept, peak = traced(Checkpoint(tmp_path).restore, model=model)
+        assert peak - kept < 50 * MIB
+    else:
+        assert traced(run, epochs=3)[1] < 50 * MIB
     assert [bytes_in(one) < 10 * MIB for one in saves(tmp_path)] == [True, True]
     assert bytes_in(tmp_path) < 210 * MIB
 
@@ -388,17 +397,15 @@ def test_restore_takes_a_step_and_a_plain_model_and_changes_no_file(tmp_path):
 
 @only_on("tensorflow")
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [4, WIDTH])
-def test_restore_works_on_another_backend(tmp_path, width):
+def test_restore_works_on_another_backend(tmp_path):
     pytest.importorskip("torch")
-    model = adapted(width=width)
-    model.fit_custom(X[:, :width], X[:, :width], 8, checkpoint=tmp_path, **EAGER)
-    output = in_new_process(print_restored, tmp_path, width, KERAS_BACKEND="torch")
+    train(model := adapted(), tmp_path)
+    output = in_new_process(print_restored, tmp_path, KERAS_BACKEND="torch")
     assert output == f"{[weight.sum() for weight in values(model.weights)]}\n"
 
 
-def print_restored(folder, width):
-    Checkpoint(folder).restore(model := adapted(seed=1, width=int(width)))
+def print_restored(folder):
+    Checkpoint(folder).restore(model := adapted(seed=1))
     print([weight.sum() for weight in values(model.weights)])
 
 

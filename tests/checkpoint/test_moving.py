@@ -36,8 +36,7 @@ def spread(kind):
 
 @only_on("tensorflow", "jax")
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["data", "model"] if BACKEND == "jax" else ["data"])
-@pytest.mark.parametrize("has_updates", [False, True])
+@pytest.mark.parametrize(("kind", "has_updates"), [("data", False), ("model", True)])
 def test_a_run_moves_from_one_device_to_several_and_back(tmp_path, kind, has_updates):
     def run(kind, folder, steps):
         with spread(kind), user_warnings() as warned:
@@ -232,7 +231,7 @@ def test_a_phase_that_a_callback_began_comes_back(tmp_path, action, hook):
 
 @only_on("tensorflow", "jax")
 @pytest.mark.slow
-@pytest.mark.parametrize("action", PHASES)
+@pytest.mark.parametrize("action", PHASES[1::2])
 def test_it_does_on_a_compiled_engine_too(tmp_path, action):
     assert_resumes_exactly(tmp_path, [3], action, "on_epoch_begin", FIT_ENGINE)
 

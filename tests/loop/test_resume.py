@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from importlib.util import find_spec
 
 import keras
@@ -28,6 +29,7 @@ from helpers import (
     run_python,
     saved_step,
     saved_steps,
+    saves,
     scalars,
     seed_everything,
     targets,
@@ -115,7 +117,10 @@ def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
     for label in labels:
         # The unbroken run leaves what a crash at `stop` would, which saves tracing it all again.
         def copy(label=label):
-            shutil.copytree(tmp_path / "unbroken" / label, tmp_path / label)
+            while stop not in Checkpoint(tmp_path / "unbroken" / label).steps():
+                time.sleep(0.01)  # It is written in the background.
+            newest = saves(tmp_path / "unbroken" / label)[-1]
+            shutil.copytree(newest, tmp_path / label / newest.name)
 
         checkpoint = Checkpoint(tmp_path / "unbroken" / label, every_steps=stop)
         expected[label] = runs.run(*label.split("."), checkpoint, [runs.Before(stop + 1, copy)])
