@@ -186,6 +186,10 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     raise NotImplementedError
 
 
+def wait_for(variables: Iterable[Any]) -> None:
+    """Returns when their values have arrived. Until then, what was assigned stays in memory."""
+
+
 def host_view(variable: keras.Variable) -> np.ndarray:
     """Returns the value. On a CPU that is no copy, so let go of it before the next step."""
     raise NotImplementedError

@@ -72,6 +72,10 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     return lambda: assign(variables, copied(values))
 
 
+def wait_for(variables: Iterable[Any]) -> None:
+    jax.block_until_ready([variable.value for variable in variables])
+
+
 def host_view(variable: keras.Variable) -> np.ndarray:
     value = variable.value  # It would keep any copy that NumPy asks for, so an alias is read.
     shards = [shard.data for shard in value.addressable_shards]

@@ -90,8 +90,10 @@ class Weights:
         for key, owner in _owners(model).items():
             if state["skipped"].get(key) and owner not in left_out:
                 owner.load_own_variables(LazyDict(read, state["skipped"][key]))
+                backend.wait_for(getattr(owner, "weights", ()))
         for index, value in state["altered"].items():
             weights[index].assign(read(value))
+            backend.wait_for([weights[index]])
         places = state["shared"].items()
         self._shared = {id(weights[i]): (backend.checksum(weights[i]), at) for i, at in places}
 

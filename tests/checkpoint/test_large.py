@@ -136,6 +136,17 @@ def test_a_checksum_is_the_same_on_a_device_as_on_the_host(dtype, size):
         assert backend.device_checksum(variable.value) == expected
 
 
+@pytest.mark.parametrize(("before", "now"), [(2, None), (None, 2)])
+def test_accumulation_is_turned_on_or_off_beside_a_shared_file(tmp_path, before, now):
+    for epochs, steps in [(1, before), (2, now)]:
+        model = adapted()
+        model.compile(keras.optimizers.Adam(gradient_accumulation_steps=steps), "mse")
+        with user_warnings() as warned:
+            train(model, tmp_path, epochs)
+    assert (int(model.optimizer.iterations), len(shared_files(tmp_path))) == (1 + 2, 1)
+    assert ["gradient_accumulation_steps" in str(one) for one in warned] == [True]
+
+
 def test_the_best_weights_of_early_stopping_do_not_repeat_the_frozen_ones(tmp_path):
     def run(folder, epochs):
         stopper = keras.callbacks.EarlyStopping("loss", patience=9, restore_best_weights=True)

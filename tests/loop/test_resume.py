@@ -120,7 +120,8 @@ def test_each_source_resumes_in_a_new_process(tmp_path, stop, labels):
             while stop not in Checkpoint(tmp_path / "unbroken" / label).steps():
                 time.sleep(0.01)  # It is written in the background.
             newest = saves(tmp_path / "unbroken" / label)[-1]
-            shutil.copytree(newest, tmp_path / label / newest.name)
+            marker = shutil.ignore_patterns("unfinished")  # The writer is about to remove it.
+            shutil.copytree(newest, tmp_path / label / newest.name, ignore=marker)
 
         checkpoint = Checkpoint(tmp_path / "unbroken" / label, every_steps=stop)
         expected[label] = runs.run(*label.split("."), checkpoint, [runs.Before(stop + 1, copy)])
