@@ -1,11 +1,21 @@
 """The private names of Keras that kerasloop relies on."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import keras
+from keras import ops
 
-from kerasloop.utils.wrapping import Private, PrivateNameError, attribute, caller, getter
+from kerasloop.utils.wrapping import (
+    Private,
+    PrivateNameError,
+    attribute,
+    caller,
+    getter,
+    patched,
+    wrapped_in_thread,
+)
 
 is_default = Private("keras.src.utils.python_utils:is_default")
 global_seed_generator = Private("keras.src.random.seed_generator:global_seed_generator")
@@ -25,6 +35,7 @@ _WeightsStore = Private("keras.src.saving.saving_lib:H5IOStore")
 _save_state = Private("keras.src.saving.saving_lib:_save_state")
 Private("keras:Model._get_metrics_result_or_logs")  # The mixin overrides this and the next.
 Private("keras:Model._symbolic_build")
+_METRIC_LISTS = {"plain": "_flat_metrics", "weighted": "_flat_weighted_metrics"}
 
 symbolic_build = caller("_symbolic_build")  # Builds the loss and the metrics too.
 compiled_loss = caller("_compute_loss")
@@ -33,6 +44,7 @@ compile_config = getter("_compile_config")  # Its `config` has the arguments of 
 loss_tracker = getter("_loss_tracker")
 added_losses = getter("_losses")  # The list of what `add_loss` gave one layer in its last call.
 compiled_metrics = getter("_compile_metrics")
+loss_object = getter("_compile_loss")
 # Of a layer without its sublayers: those that are state, such as moving means, not merely frozen.
 never_trained_weights = getter("_non_trainable_variables")
 
@@ -104,10 +116,9 @@ def forward(model: keras.Model, x: Any, training: bool) -> Any:
 def compiled_metric_groups(model: keras.Model) -> list[tuple[str, list[keras.Metric]]]:
     """Returns the compiled metrics by output, the weighted ones apart."""
     compiled = compiled_metrics(model)
-    kinds = {"plain": "_flat_metrics", "weighted": "_flat_weighted_metrics"}
     return [
         (f"{kind}-{output}", getattr(group, "metrics", [group]))
-        for kind, name in (kinds.items() if compiled and compiled.built else ())
+        for kind, name in (_METRIC_LISTS.items() if compiled and compiled.built else ())
         for output, group in enumerate(attribute(compiled, name))
         if group is not None
     ]
@@ -115,7 +126,7 @@ def compiled_metric_groups(model: keras.Model) -> list[tuple[str, list[keras.Met
 
 def loss_as_given(model: keras.Model) -> tuple[Any, Any]:
     """Returns what `compile` received as `loss` and `loss_weights`."""
-    if (compiled := attribute(model, "_compile_loss")) is None:
+    if (compiled := loss_object(model)) is None:
         return None, None
     return attribute(compiled, "_user_loss"), attribute(compiled, "_user_loss_weights")
 
@@ -127,11 +138,84 @@ def loss_arguments(loss: keras.Loss) -> dict[str, Any]:
 
 # The module whose functions every loss object calls, to reduce its values and to scale them.
 losses_module = Private("keras.src.losses.loss:")
-masked_weights = Private("keras.src.losses.loss:apply_mask")
+_masked_weights = Private("keras.src.losses.loss:apply_mask")
 REDUCE_LOSS = "reduce_weighted_values"
 SCALE_LOSS, UNSCALE_LOSS = "scale_loss_for_distribution", "unscale_loss_for_distribution"
 # Before Keras 3.14, an activity regularizer gives a sum over the rows.
 AVERAGES_ACTIVITY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
+
+
+def loss_count(
+    _: Any, sample_weight: Any = None, mask: Any = None, reduction: Any = "mean", dtype: Any = None
+) -> Any:
+    """Returns what that reduction divides by, unless it is no mean, or a plain one."""
+    if reduction == "mean_with_sample_weight":
+        mask = _masked_weights(sample_weight, mask, "float32", reduction)
+    if mask is None or reduction in (None, "none", "sum"):
+        return None
+    return ops.stop_gradient(ops.sum(ops.cast(mask, "float32")))
+
+
+def output_losses(compiled: keras.Loss) -> list[tuple[Any, Any]]:
+    """Returns each output's record of its `loss` and `loss_weights`, and any mean that logs it."""
+    return list(zip(attribute(compiled, "_flat_losses"), compiled.metrics or [None], strict=False))
+
+
+def loss_with(compiled: keras.Loss, stand_ins: Callable[[Any, Any], list[Any]]) -> keras.Loss:
+    """Returns a copy for one call, in which each output's loss and mean is a stand-in.
+
+    `stand_ins` gets the labels once Keras has matched them to the predictions.
+    """
+
+    def build(y: Any, y_pred: Any) -> None:
+        own = stand_ins(y, y_pred)
+        pairs = zip(output_losses(compiled), own, strict=True)
+        losses = [entry._replace(loss=one) for (entry, _), one in pairs]
+        vars(copy).update(vars(compiled), _flat_losses=losses, _metrics=own)
+
+    copy = object.__new__(type(compiled))
+    vars(copy).update(vars(compiled), built=False, build=build)
+    del vars(copy)["call"]
+    return copy
+
+
+_compile_module = Private("keras.src.trainers.compile_utils:")
+
+
+def build_without_labels(compiled: Any, y: Any, y_pred: Any) -> None:
+    """Builds the compiled loss or metrics. What "accuracy" means may wait for the labels."""
+
+    def get(usual: Callable[..., Any], name: Any, labels: Any, y_pred: Any) -> Any:
+        made = usual(name, y_pred if labels is None else labels, y_pred)
+        if labels is None and str(name).lower() in ("accuracy", "acc", "crossentropy", "ce"):
+            field, noun = ("fn", "crossentropy") if is_loss else ("_fn", "accuracy")
+            sparse = getattr(keras.metrics, f"sparse_categorical_{noun}")
+            other, kinds = (
+                attribute(made, field),
+                _compile_module.target.is_binary_or_sparse_categorical,
+            )
+            setattr(
+                made,
+                field,
+                lambda y, p, **k: (sparse if kinds(y, p) == (False, True) else other)(y, p, **k),
+            )
+        return made
+
+    is_loss = isinstance(compiled, keras.Loss)
+    if not compiled.built:
+        with wrapped_in_thread(
+            _compile_module.target, "get_loss" if is_loss else "get_metric", get
+        ):
+            compiled.build(y, y_pred)
+
+
+def labelled_metrics(compiled: keras.Metric, y: Any) -> patched:
+    """Returns a context in which the compiled metrics are only those of outputs with labels."""
+    labels, kept = attribute(compiled, "_flatten_y")(y), {}
+    for name in _METRIC_LISTS.values():
+        pairs = zip(attribute(compiled, name), labels, strict=False)
+        kept[name] = [None if label is None else metrics for metrics, label in pairs]
+    return patched(compiled, **kept)
 
 
 def take_restored_epoch(model: keras.Model) -> int | None:
@@ -150,6 +234,8 @@ REGULARIZER = "_regularizer"  # A variable's.
 STORAGE = "_value"  # A variable's, which `value` may cast.
 RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
 VARIABLES = "_variables"  # An optimizer's list.
+DROP_MISSING, APPLY_GRADIENTS = "_filter_empty_gradients", "_backend_apply_gradients"
+MOVING_METHODS = "_apply_weight_decay", "_backend_update_step"
 application_counter = getter("_iterations")
 
 
@@ -158,10 +244,21 @@ def applications(optimizer: keras.Optimizer) -> int:
     return int(application_counter(optimizer).numpy())
 
 
+def averages(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return getattr(optimizer, "_model_variables_moving_average", [])
+
+
+def moved_by_step(optimizer: keras.Optimizer, index: int) -> list[keras.Variable]:
+    """Returns one of the trained variables, and its entry in each list of momenta and the like."""
+    count, others = len(trained_variables(optimizer)), ("_variables", "_accumulated_gradients")
+    lists = (v for k, v in vars(optimizer).items() if isinstance(v, list) and k not in others)
+    found = (one[index] for one in lists if len(one) == count and one is not averages(optimizer))
+    return [one for one in found if isinstance(one, keras.Variable)]
+
+
 def accumulators(optimizer: keras.Optimizer) -> tuple[int, list[keras.Variable]]:
     """Returns where among its variables they begin, or would, and those that it has."""
-    averages = getattr(optimizer, "_model_variables_moving_average", [])
-    earlier = [application_counter(optimizer), attribute(optimizer, RATE), *averages]
+    earlier = [application_counter(optimizer), attribute(optimizer, RATE), *averages(optimizer)]
     start = sum(isinstance(one, keras.Variable) for one in earlier)
     return start, list(getattr(optimizer, "_accumulated_gradients", []))
 

@@ -14,6 +14,7 @@ from kerasloop import _keras, backend
 from kerasloop.backend.base import Context
 from kerasloop.data import randomness
 from kerasloop.data.batch import BatchSpec, arrays_in, checksum
+from kerasloop.updates.compiled import suits_keras_step
 from kerasloop.updates.group import has_group
 from kerasloop.updates.meter import Meter
 from kerasloop.updates.step import UpdateStep
@@ -44,8 +45,11 @@ class Traces:
     numbers: Numbers = dataclasses.field(default_factory=dict)  # As the steps hold them.
     trainable: list[bool] | None = None  # What could be trained, as the last of them has it.
     pinned: list[bool] | None = None  # The same for new ones, if a resume says so.
+    made: int = 0  # How many variables the updates had made by the last of them.
 
     def add(self, key: Any, step: Any, model: keras.Model) -> None:
+        if (made := len(state_of(model).made_variables())) != self.made:  # The others lack some.
+            self.steps, self.made = {}, made
         self.steps[key], self.trainable = step, self.pinned or _keras.trainable_flags(model)
         self.numbers = numbers_of(model) if has_own_code(model) else {}
 
@@ -68,6 +72,7 @@ class MixinState:
         self.meter = Meter(model)
         self.fit_options: dict[str, Any] | None = None  # Those of `replace_fit`, if it was called.
         self.is_training = False
+        self.replaces_step = False  # Within `stepping_on`, where Keras's step would be wrong.
         self._warned: set[str] = set()
         self.reset(jit_compile=None)
 
@@ -77,6 +82,7 @@ class MixinState:
         self.update_step: UpdateStep | None = None  # Made by `updates`.
         self.checked: set[BatchSpec] = set()  # Validation batches that suit the model.
         self._traces: dict[str, tuple[Any, Traces]] = {}
+        self._suits_keras: dict[Any, bool] = {}  # By the step, and the nesting of its batch.
 
     def updates(self) -> UpdateStep:
         """Returns the step for the model's present optimizers."""
@@ -100,11 +106,34 @@ class MixinState:
                 getattr(self.model, f"make_{name}")(force=True)
                 self._traces[method] = getattr(self.model, name), traces
 
-    def stepping_on(self, spec: BatchSpec) -> Context:
+    def choose_step(self, method: str, spec: BatchSpec, read_batch: Callable[[], Any]) -> None:
+        """With one optimizer, finds out whether Keras's own step is right for such batches."""
+        if (key := (method, spec.structure)) not in self._suits_keras:
+            suits = has_group(self.model) or is_overridden(self.model, method)
+            with self.trying():
+                suits = suits or suits_keras_step(self.model, read_batch, method == "train_step")
+            self._suits_keras[key] = suits
+
+    def stepping_on(self, method: str, spec: BatchSpec) -> Context:
         """Surrounds the call or the trace of a step, and tells it what the batch does not show."""
-        if spec.leaders and has_group(self.model):
-            return self.updates().led_by(spec.leaders)
-        return contextlib.nullcontext()
+        if has_group(self.model):
+            return self.updates().led_by(spec.leaders) if spec.leaders else contextlib.nullcontext()
+        has_counts = self.accumulated() and not is_overridden(self.model, method)
+        suits = self._suits_keras.get((method, spec.structure), True) and not has_counts
+        return contextlib.nullcontext() if suits else patched(self, replaces_step=True)
+
+    def made_variables(self) -> list[keras.Variable]:
+        return self.update_step.variables() if self.update_step else []
+
+    def accumulated(self) -> dict[Any, keras.Variable]:
+        return self.update_step.accumulation.variables if self.update_step else {}
+
+    def state_dict(self) -> Any:
+        return self.updates().state_dict() if self.made_variables() else None
+
+    def load_state_dict(self, state: Any) -> None:
+        if state:
+            self.updates().load_state_dict(state)
 
     def trackers(self) -> list[keras.Metric]:
         """Returns the means of what custom losses log, which `model.metrics` lacks."""
@@ -114,7 +143,8 @@ class MixinState:
         return [*self.model.metrics, *self.trackers()]
 
     def step_variables(self) -> dict[str, Any]:
-        return step_variables(self.model, self.metrics())
+        own = {"accumulated/{}/{}/{}".format(*key): v for key, v in self.accumulated().items()}
+        return step_variables(self.model, self.metrics()) | own
 
     def training(self) -> Context:
         return patched(self, is_training=True)

@@ -12,6 +12,7 @@ import keras
 
 from kerasloop import _keras, backend
 from kerasloop.arguments import Arguments, evaluation_sets
+from kerasloop.backend.base import Shard
 from kerasloop.callbacks.wrappers import with_adapted_callbacks
 from kerasloop.checkpoint.options import Checkpoint
 from kerasloop.loop.evaluation import evaluate
@@ -19,7 +20,10 @@ from kerasloop.loop.steps import Call
 from kerasloop.loop.trainer import Trainer
 from kerasloop.mixin_state import state_of
 from kerasloop.runners import runner_class
+from kerasloop.updates import compiled
 from kerasloop.updates.group import OptimizerGroup, has_group, optimizers_by_name
+from kerasloop.updates.ownership import DEFAULT
+from kerasloop.updates.update import Update
 from kerasloop.updates.variables import (
     build_layers_from_config,
     layer_build_configs,
@@ -108,6 +112,7 @@ class CustomFitModel:
         Args:
             x: Anything that `fit` takes, any iterator or iterable of batches, a function that
                 returns one and is called again for each pass, or a `kerasloop.Zip` of several.
+                An `Update`'s loss or a custom step may do without, given a count of steps.
             y: Targets, if `x` is arrays.
             batch_size: Rows in a batch of arrays. Defaults to 32, or follows from
                 `steps_per_epoch`.
@@ -182,12 +187,13 @@ class CustomFitModel:
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras, but `optimizer` may also be `{name: optimizer or Update}`."""
+        """As in Keras, but `optimizer` may be an `Update`, or `{name: optimizer or Update}`."""
         inherited = self._inherited().compile
         call = inspect.signature(inherited).bind(*args, **kwargs)
         named = call.arguments if "optimizer" in call.arguments else kwargs
         given = {**kwargs, **call.arguments}
         optimizer = given.get("optimizer")
+        optimizer = {DEFAULT: optimizer} if isinstance(optimizer, Update) else optimizer
         if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
             layers = _keras.all_layers(self)
             is_float16 = any(layer.dtype_policy.name == "mixed_float16" for layer in layers)
@@ -255,8 +261,8 @@ class CustomFitModel:
 
     @property
     def metrics_variables(self) -> list[keras.Variable]:
-        trackers = state_of(self).trackers()  # On JAX, a step can change only what is listed here.
-        return self._inherited().metrics_variables + [v for one in trackers for v in one.variables]
+        # On JAX, a step can change only what is listed here.
+        return self._inherited().metrics_variables + state_of(self).made_variables()
 
     def reset_metrics(self) -> None:
         self._inherited().reset_metrics()
@@ -315,13 +321,14 @@ class CustomFitModel:
     @filter_traceback
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Keras's hook for building before `fit`. It knows only of the compiled loss."""
-        if data_batch is None and self._builds_from(iterator):
+        if iterator is not None and self._builds_from(iterator):
             return
-        if data_batch is not None and has_group(self) and not is_overridden(self, "train_step"):
+        if iterator is None and has_group(self) and not is_overridden(self, "train_step"):
             state_of(self).updates().build(data_batch)
             if not state_of(self).updates().planner.has_compiled_loss:
                 return
-        self._inherited()._symbolic_build(iterator, data_batch)
+        with compiled.watching(self, Shard(data_batch), []):  # The batch may lack some labels.
+            self._inherited()._symbolic_build(iterator, data_batch)
 
     @filter_traceback
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
@@ -346,7 +353,7 @@ class CustomFitModel:
 
     def _runs_updates(self: Any, name: str) -> bool:
         if not has_group(self) or is_overridden(self, name, below=CustomFitModel):
-            return False
+            return state_of(self).replaces_step
         # A step that drives the optimizers itself is bound by no rule on variables or losses.
         drives_itself = name == "test_step" and is_overridden(self, "train_step")
         return not drives_itself or any(update.loss for update in self.optimizer.updates.values())

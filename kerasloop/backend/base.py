@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-# Computes a scalar for each name, and any nested tensors that its caller wants back.
-Objectives = Callable[[], tuple[dict[str, Any], Any]]
+# Computes scalars, each under a name and a label, and nested tensors that its caller wants back.
+Objectives = Callable[[], tuple[dict[tuple[str, Any], Any], Any]]
 Scalars = dict[str, Any]  # Of float32.
 Context = contextlib.AbstractContextManager[Any]
 
@@ -75,6 +75,7 @@ class Shard:
     is_copy: bool = False  # The batch could not be split, and every replica has all of it.
     is_empty: bool = False  # It has no rows of the batch, and `data` may be made up.
     loss_scale: float = 1  # By which Keras's losses are multiplied.
+    counts: list[Any] = dataclasses.field(default_factory=list)  # By which they were weighed.
 
     def weigh(self, mean: Any) -> Any:
         """Returns this replica's term of a mean over the batch."""
@@ -94,7 +95,7 @@ def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> 
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Returns by name the gradients of its scalar for its variables, and the other result."""
+    """Returns each scalar's gradients for the variables of its name, and the other result."""
     raise NotImplementedError
 
 
@@ -130,6 +131,16 @@ def replica_count() -> int:
 def losses_of(model: keras.Model, shard: Shard) -> Context:
     """Makes Keras's losses in this replica add up, by its fraction, to those of one device."""
     return contextlib.nullcontext()
+
+
+def count_in_batch(shard: Shard, count: Any) -> Any:
+    """Returns the replica's fraction of what all count. A copy of the batch counts all of it."""
+    return count
+
+
+def untraceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function that `torch.compile` must run as it is."""
+    return function
 
 
 def probing() -> Context:

@@ -125,7 +125,7 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
     """Takes one forward pass, and one backward pass for each distinct objective."""
     distinct = {id(variable): variable for variable in flat(variables.values())}
     assigned: list[keras.Variable] = []
-    sharing: dict[int, list[str]] = {}
+    sharing: dict[int, list[tuple[str, Any]]] = {}
 
     def forward(values: list[Any]) -> tuple[list[Any], Any]:
         with _GradientScope(zip(distinct.values(), values, strict=True)) as scope:
@@ -139,10 +139,10 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 
     primals = [variable.value for variable in distinct.values()]
     totals, linear, (rest, masks, changes) = jax.linearize(forward, primals, has_aux=True)
-    found: dict[str, Any] = {}
+    found: dict[Any, Any] = {}
     for index, names in enumerate(sharing.values()):
         each = dict(zip(distinct, _transposed(linear, index, primals, totals), strict=True))
-        found |= {name: [each[id(variable)] for variable in variables[name]] for name in names}
+        found |= {key: [each[id(variable)] for variable in variables[key[0]]] for key in names}
     assign(assigned, changes)
     for tensor, mask in zip(jax.tree.leaves(rest), masks, strict=True):
         if mask is not None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,22 +16,18 @@ from kerasloop.backend.base import Context, Objectives, Scalars, Scope, Shard, a
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import held_by
 from kerasloop.utils.nest import flatten, unflatten
-from kerasloop.utils.wrapping import attribute, wrapped
+from kerasloop.utils.wrapping import attribute, wrapped, wrapped_in_thread
 
 _PROBE = "kerasloop_probe"  # A name scope.
-
-# Replicas take turns, each on a thread of its own. By thread, its shard and its trace.
-_running: dict[int, tuple[Shard, tf.Graph]] = {}
-_patches = contextlib.ExitStack()  # In place while any replica runs.
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
     """Takes one backward pass for each distinct objective."""
-    with tf.GradientTape(persistent=len(variables) > 1) as tape:
+    with tf.GradientTape(persistent=True) as tape:
         objectives, rest = function()
-    found: dict[str, Any] = {}
+    found: dict[Any, Any] = {}
     for objective in {id(value): value for value in objectives.values()}.values():
-        sharing = {name: variables[name] for name in variables if objectives[name] is objective}
+        sharing = {key: variables[key[0]] for key in objectives if objectives[key] is objective}
         found |= tape.gradient(objective, sharing)
     return found, rest
 
@@ -213,6 +208,10 @@ def sparse_tensor(indices: np.ndarray, values: np.ndarray, shape: Any) -> tf.Spa
     return tf.sparse.reorder(tf.SparseTensor(indices.astype(np.int64), values, shape))
 
 
+def dense_if_needed(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if isinstance(value, tf.IndexedSlices) else value
+
+
 def to_components(value: Any) -> list[Any]:
     return tf.nest.flatten(value, expand_composites=True)
 
@@ -259,19 +258,23 @@ def losses_of(model: keras.Model, shard: Shard) -> Iterator[None]:
         return
     _warn_of_differences(model)
     meeting = functools.partial(_keeping_added_losses, model)
-    if not _running:
-        module = _keras.losses_module.target
-        for name, stand_in in _STAND_INS.items():
-            attribute(module, name)
-            _patches.enter_context(wrapped([module], name, functools.partial(_dispatch, stand_in)))
-    _running[threading.get_ident()] = shard, tf.compat.v1.get_default_graph()
-    try:
-        with wrapped([tf.distribute.get_replica_context()], "merge_call", meeting):
-            yield
-    finally:
-        del _running[threading.get_ident()]
-        if not _running:
-            _patches.close()
+    stand_ins: dict[str, Any] = {
+        _keras.REDUCE_LOSS: functools.partial(_reduced, shard, current_trace()),
+        _keras.SCALE_LOSS: lambda _, value: value * shard.loss_scale,
+        _keras.UNSCALE_LOSS: lambda _, value: value / shard.loss_scale,
+    }
+    with contextlib.ExitStack() as stack:
+        for name, stand_in in stand_ins.items():  # Each replica has a thread of its own.
+            stack.enter_context(wrapped_in_thread(_keras.losses_module.target, name, stand_in))
+        stack.enter_context(wrapped([tf.distribute.get_replica_context()], "merge_call", meeting))
+        yield
+
+
+def count_in_batch(shard: Shard, count: tf.Tensor) -> tf.Tensor:
+    if shard.replicas == 1 or shard.is_copy:
+        return count
+    own = tf.zeros_like(count) if shard.is_empty else count
+    return shard.weigh(tf.distribute.get_replica_context().all_reduce("SUM", own))
 
 
 def _keeping_added_losses(model: keras.Model, merge_call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -301,16 +304,10 @@ def _warn_of_differences(model: keras.Model) -> None:
         )
 
 
-def _dispatch(stand_in: Callable[..., Any], usual: Any, *args: Any, **kwargs: Any) -> Any:
-    if (running := _running.get(threading.get_ident())) is None:
-        return usual(*args, **kwargs)
-    return stand_in(usual, *running, *args, **kwargs)
-
-
 def _reduced(
-    usual: Callable[..., Any],
     shard: Shard,
     trace: tf.Graph,
+    usual: Callable[..., Any],
     values: Any,
     sample_weight: Any = None,
     mask: Any = None,
@@ -328,27 +325,11 @@ def _reduced(
     if reduction in (None, "none") or (is_single and sample_weight is None and mask is None):
         return loss * shard.loss_scale
     loss = ops.sum(loss)  # Keras does not reduce an empty vector.
-    fraction = ops.cast(shard.fraction, loss.dtype)
     if reduction == "sum":
-        return shard.loss_scale * (loss if shard.is_copy else ops.divide_no_nan(loss, fraction))
-    divisor = _divisor(sample_weight, mask, reduction, loss.dtype)
-    # Replicas cannot meet inside a branch or a loop.
-    if divisor is None or tf.compat.v1.get_default_graph() is not trace:
+        fraction = ops.cast(1 if shard.is_copy else shard.fraction, loss.dtype)
+        return shard.loss_scale * ops.divide_no_nan(loss, fraction)
+    count = _keras.loss_count(values, sample_weight, mask, reduction)
+    if count is None or current_trace() is not trace:  # Replicas cannot meet inside a branch.
         return loss
-    divisor = tf.zeros_like(divisor) if shard.is_empty else tf.stop_gradient(divisor)
-    total = tf.distribute.get_replica_context().all_reduce("SUM", divisor)
-    return loss * ops.divide_no_nan(divisor, total * fraction)
-
-
-def _divisor(sample_weight: Any, mask: Any, reduction: str, dtype: Any) -> tf.Tensor | None:
-    """Returns what a mean divides by, up to a constant, unless that is the number of rows."""
-    if reduction == "mean_with_sample_weight":
-        mask = _keras.masked_weights(sample_weight, mask, dtype, reduction)
-    return None if mask is None else ops.sum(ops.cast(mask, dtype))
-
-
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    _keras.REDUCE_LOSS: _reduced,
-    _keras.SCALE_LOSS: lambda _, shard, __, value: value * shard.loss_scale,
-    _keras.UNSCALE_LOSS: lambda _, shard, __, value: value / shard.loss_scale,
-}
+    shard.counts.append(count)
+    return loss * ops.cast(ops.divide_no_nan(count, count_in_batch(shard, count)), loss.dtype)

@@ -19,6 +19,8 @@ from kerasloop.utils.introspection import held_by, is_overridden
 _GRADIENTS = "gradients"
 _MOST_ON_DEVICE = 16_384  # The snapshot of more numbers waits on the host.
 
+untraceable = torch.compiler.disable
+
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
     """Takes one backward pass for each distinct objective, and leaves every `.grad` alone."""
@@ -27,12 +29,12 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
         with GradientScope() as scope:
             objectives, rest = function()
         distinct = list({id(value): value for value in objectives.values()}.values())
-        found: dict[str, Any] = {}
+        found: dict[Any, Any] = {}
         for objective in distinct:
-            names = [name for name in variables if objectives[name] is objective]
-            inputs = [variable.value for name in names for variable in variables[name]]
+            keys = [key for key in objectives if objectives[key] is objective]
+            inputs = [variable.value for name, _ in keys for variable in variables[name]]
             each = iter(_backward(objective, inputs, retain_graph=objective is not distinct[-1]))
-            found |= {name: [next(each) for _ in variables[name]] for name in names}
+            found |= {key: [next(each) for _ in variables[key[0]]] for key in keys}
     # All are copied first, since one variable's new value may be another's old one.
     changes = [value.detach().clone() for value in scope.assigned_values()]
     for variable, value in zip(scope.assigned.values(), changes, strict=True):
@@ -42,7 +44,7 @@ def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, 
 
 # A compiled graph hides from autograd how its outputs depend on each other, and has no second
 # derivative.
-@torch.compiler.disable
+@untraceable
 def input_gradients(function: Callable[[list[Any]], Any], inputs: list[Any]) -> list[Any]:
     is_recorded = torch.is_grad_enabled()  # Keras validates without.
     with torch.enable_grad(), contextlib.ExitStack() as stack:

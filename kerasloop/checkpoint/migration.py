@@ -10,7 +10,7 @@ from kerasloop.callbacks.csv_logger import as_row
 from kerasloop.updates.variables import metric_variables
 from kerasloop.utils.codec import State
 
-VERSION = 6  # Any change to what a part saves needs a new one, and a step in `migrated`.
+VERSION = 7  # Any change to what a part saves needs a new one, and a step in `migrated`.
 OLD_DEBRIS = "kerasloop-partial"  # The folder that a kill may have left in version 1.
 
 
@@ -42,9 +42,13 @@ _CALLBACK_KEYS = {
 
 def migrated(state: Any, version: int) -> State:
     steps = _from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5
-    for step in steps[version - 1 :]:
+    for step in [*steps, _from_version_6][version - 1 :]:
         state = step(state)
     return state
+
+
+def _from_version_6(state: State) -> State:
+    return state | {"updates": None}
 
 
 def _from_version_5(state: State) -> State:

@@ -228,7 +228,11 @@ def _losses(model: keras.Model) -> dict[str, str]:
         "`compute_loss`": model.compute_loss if is_overridden(model, "compute_loss") else None,
     }
     for key, update in updates_of(model).items():
-        for role, given in [("the loss", update.loss), ("`after`", update.after)]:
+        for role, given in {
+            "the loss": update.loss,
+            "`after`": update.after,
+            "`when`": update.when,
+        }.items():
             function = getattr(model, given, None) if isinstance(given, str) else given
             losses[f"{role} of the update {key!r}"] = function
     return {name: _text(value) for name, value in losses.items()}

@@ -13,7 +13,7 @@ from kerasloop.data.batch import ClassWeights, Narrowing, dense_targets
 from kerasloop.data.convert import floatx
 from kerasloop.data.feed import Transform
 from kerasloop.data.resumable import StreamSource
-from kerasloop.data.source import LIST_OF_BATCHES, ArraySource, Reading, Source, Table
+from kerasloop.data.source import LIST_OF_BATCHES, ArraySource, NoData, Reading, Source, Table
 from kerasloop.data.streams import CachedStream, Stream
 from kerasloop.data.zip import Zip, ZipSource, is_source
 from kerasloop.utils.checks import error_message
@@ -23,6 +23,9 @@ _Parts = tuple[Any, Any, Any]  # Inputs, targets and sample weights.
 
 
 def open_source(reading: Reading, parts: _Parts) -> Source:
+    needs_none = reading.has_custom_step or all(reading.update_losses or [None])
+    if needs_none and all(part is None for part in parts):
+        return NoData(reading.name)
     return _as_source(_open(reading, parts, {}))
 
 

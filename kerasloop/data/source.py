@@ -204,6 +204,21 @@ class Source(abc.ABC):
             self.batches_used, self.exhausted = state["batches_used"], state["exhausted"]
 
 
+class NoData(Source):
+    """Endless batches that are None, for a loss or a step that makes its own inputs."""
+
+    endless = True
+
+    def read(self, skipped: int, count: int, seconds: float) -> Block:
+        return Block(BatchSpec(None, (), ()), [], count)
+
+    def ends_after(self, steps: int) -> bool:
+        return False
+
+    def signature(self) -> State:
+        return {"batches": None}
+
+
 class Order:
     """The order of each pass through arrays or a `PyDataset`, if they are shuffled."""
 

@@ -117,8 +117,9 @@ class Trainer:
             return open_split(reading, held, parts, given.validation_split)
         if (source := open_source(reading, parts)).endless and not given.allows_endless_data:
             raise ValueError(
-                "The training data is endless, so `steps_per_epoch`, `max_steps` or `max_time` "
-                "must say when to stop. Received none of them."
+                f"The training data is {'None' if given.x is None else 'endless'}, so "
+                "`steps_per_epoch`, `max_steps` or `max_time` must say when to stop. Received none "
+                "of them."
             )
         return source, None
 
@@ -323,6 +324,7 @@ class Trainer:
             "history": callbacks.history,
             "record": RecordFiles(self.record, call.mixin, call.folder),
             "phase": self._phase,
+            "updates": call.mixin,
             "accumulation": Part(
                 functools.partial(moving.accumulation_of, model),
                 functools.partial(moving.keep_update_counts, model),
@@ -429,7 +431,7 @@ class Trainer:
 
         # 5. Put the saved state over whatever they did, and edited rates over that.
         with self.timing("compiling"), keeping_numbers(model):
-            checkpointer.load("phase")
+            checkpointer.load("phase", "updates")
             build_optimizers(model, saved["optimizers"])
             if self._variables.lacks_any(saved["variables"]):
                 training.runner.dry_run(block, keeps_weights=False)

@@ -89,6 +89,7 @@ class Runner:
 
     engines: tuple[str, ...] = ()  # The first is the one that `jit_compile` stands for.
     step_arguments: tuple[str, ...] = ("data",)  # Those of Keras's own steps on this backend.
+    _may_use_keras_step = True
 
     def __init__(
         self,
@@ -241,13 +242,15 @@ class Runner:
             self._begin_traces(block.view(index, 1))
             self._traces = traces
         traces.drop_if_outdated()
+        if self._may_use_keras_step:
+            self._mixin.choose_step(self._method, block.spec, lambda: self._batch_at(block, index))
 
     def _measured(self, spec: BatchSpec, step: Callable[[], Any]) -> dict[str, Any]:
         """Calls or traces a step. Returns its logs, and any measures for the step record."""
         if self._checks_scaling:
             self._checks_scaling = False
             step = functools.partial(_with_scaling_checked, self._model, step)
-        with self._mixin.stepping_on(spec):
+        with self._mixin.stepping_on(self._method, spec):
             if not self._record_steps:
                 return _flat_logs(step())
             logs, measures = self._mixin.meter.around(step, self._record_steps)

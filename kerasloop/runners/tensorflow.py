@@ -51,6 +51,7 @@ class TensorFlowRunner(Runner):
     def __init__(self, mixin: MixinState, method: str, source: Source, **options: Any) -> None:
         super().__init__(mixin, method, source, **options)
         self._strategy = _tf.strategy_of(self._model)
+        self._may_use_keras_step = self._strategy is None
         self._device = attribute(_tf.eager_context(), "device_name")
         self._engine: str | None = None  # Not known before the first trace, unless it is eager.
         self._named: tuple[str, str] | None = None  # The engine that the user asks for, and how.

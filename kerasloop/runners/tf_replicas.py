@@ -49,6 +49,19 @@ class StrategyReplicas(Replicas):
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
         return self._run(function, data, pads=True)
 
+    def any(self, condition: Callable[[Any], Any], data: Any) -> Any:
+        if not isinstance(data, Parts):
+            return condition(data)
+        answers = list[Any]()
+
+        def vote(shard: Shard) -> Any:
+            answers.append(condition(shard.data))
+            return tf.cast(answers[-1], tf.float32)
+
+        votes = self.on_first_device(self.sum(vote, data))
+        is_static = isinstance(answers[0], bool) and not tf.executing_eagerly()
+        return answers[0] if is_static else votes > 0
+
     def run_custom_step(self, step: Callable[[Any], Any], data: Any) -> Any:
         """Runs the user's step in each replica, as Keras would, and averages what it returns."""
         # It sums its own gradients, so it must see no made-up row.
@@ -181,7 +194,7 @@ def _shard_of(data: Any, index: int, count: int, source: Source) -> Shard:
         first = next(leaf for leaf in leaves_of(part) if leaf.shape.rank)
         fraction = tf.cast(tf.shape(first)[0], tf.int64) / data.total_rows
         return _SummedShard(part, count, fraction, is_empty=first.shape[0] == 0)
-    rows, *others = sizes = sorted(_batch_sizes(data, source))
+    rows, *others = sizes = [0] if data is None else sorted(_batch_sizes(data, source))
     # One weight for a replica's loss is right only if it has the same fraction of every member.
     if rows < count or (others and any(size % count for size in sizes)):
         return _SummedShard(data, count, 1 / count, is_copy=True)
@@ -333,14 +346,14 @@ def _packed(block: Block) -> tuple[Any, ...]:
     used = (column[: block.size] for column in block.columns)
     columns = [c if isinstance(c, np.ndarray) else list(map(_plain, c)) for c in used]
     nesting = unflatten(block.spec.structure, itertools.repeat(0))
-    return nesting, columns, block.spec.leaders
+    return nesting, columns, block.spec.leaders, block.size
 
 
-def _unpacked(nesting: Any, columns: list[Any], leaders: Leaders | None) -> Block:
+def _unpacked(nesting: Any, columns: list[Any], leaders: Leaders | None, size: int) -> Block:
     columns = [c if isinstance(c, np.ndarray) else list(map(_composite, c)) for c in columns]
     leaves = [c[0, ...] if isinstance(c, np.ndarray) else c[0] for c in columns]
     spec = dataclasses.replace(BatchSpec.of(flatten(nesting, []), leaves), leaders=leaders)
-    return Block(spec, columns, len(columns[0]))
+    return Block(spec, columns, size)
 
 
 def _plain(leaf: Any) -> Any:

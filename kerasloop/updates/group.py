@@ -14,7 +14,7 @@ import numpy as np
 from kerasloop import _keras, backend
 from kerasloop.updates.ownership import DEFAULT, WeightAt, method_name, owned_variables, selectors
 from kerasloop.updates.update import Update
-from kerasloop.updates.variables import build_for_indices, unwrapped, weight_indices
+from kerasloop.updates.variables import build_for_indices, has_own_code, unwrapped, weight_indices
 from kerasloop.utils.checks import error_message, listed, warn
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.nest import LazyDict
@@ -81,12 +81,12 @@ class OptimizerGroup(keras.optimizers.Optimizer):
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Hands each gradient to its owner, for a `train_step` written for one optimizer."""
-        if any(u.loss or u.after or u.every > 1 or u.repeat > 1 for u in self.updates.values()):
-            raise ValueError(
-                "`model.optimizer.apply` cannot run updates that have their own `loss`, `every`, "
-                "`repeat` or `after`. Use `model.optimizers[name]`, or the mixin's `train_step`."
-            )
         model = self._model()
+        if has_own_code(model) or any(u.every > 1 or u.repeat > 1 for u in self.updates.values()):
+            raise ValueError(
+                "`model.optimizer.apply` cannot run updates with `loss`, `every`, `repeat`, "
+                "`after` or `when`. Use `model.optimizers[name]`, or the mixin's `train_step`."
+            )
         variables = trainable_variables or model.trainable_weights
         gradient_of = dict(zip(map(id, variables), grads, strict=True))
         for name, owned in owned_variables(model, self.updates).items():
@@ -196,8 +196,9 @@ def _update_config(model: keras.Model, name: str, update: Update) -> dict[str, A
     }
     if update.variables is not None:
         config["variables"] = _saved_selectors(model, update.variables)
-    if update.after is not None:
-        config["after"] = _function_config(model, name, "`after` function", update.after)
+    for field in ("after", "when"):
+        if (function := getattr(update, field)) is not None:
+            config[field] = _function_config(model, name, f"`{field}` function", function)
     if update.loss is not None:
         config |= _function_config(model, name, "loss", update.loss)
     return config
@@ -227,12 +228,15 @@ def _saved_selectors(model: keras.Model, variables: Any) -> list[str | int]:
 
 def _update_from_config(config: dict[str, Any]) -> Update:
     loss = _function_from_config(config, config["name"], "loss")
-    after = _function_from_config(config.get("after", {}), config["name"], "`after` function")
+    options = {"validate": config.get("validate", True)}
+    for key in ("after", "when"):
+        options[key] = _function_from_config(
+            config.get(key, {}), config["name"], f"`{key}` function"
+        )
     if (variables := config.get("variables")) is not None:
         variables = [name if isinstance(name, str) else WeightAt(name) for name in variables]
     optimizer = keras.optimizers.deserialize(config["optimizer"])
-    frequency = config["every"], config["repeat"]
-    return Update(optimizer, variables, loss, *frequency, after, config.get("validate", True))
+    return Update(optimizer, variables, loss, config["every"], config["repeat"], **options)
 
 
 def _function_from_config(config: dict[str, Any], update: str, role: str) -> Any:

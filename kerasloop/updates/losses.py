@@ -11,13 +11,17 @@ import keras
 from keras import ops
 
 from kerasloop import _keras, backend
-from kerasloop.backend.base import Shard
 from kerasloop.data.batch import Leaders
-from kerasloop.utils.checks import listed, warn
-from kerasloop.utils.introspection import is_overridden
+from kerasloop.updates.variables import members
+from kerasloop.utils.checks import listed
 from kerasloop.utils.wrapping import patched, wrapped
 
 Logs = dict[str, Any]
+Gradients = dict[int, Any]  # By a variable's place in its update. One that is idle has no entry.
+
+MAIN = "main"  # The term of a loss that Keras's own mean and accumulators hold.
+COUNT, LOSS = "count", "loss"  # Entries that a loss may return.
+_TERM = "kerasloop/"  # The means of the other terms have names that begin so, and are not logged.
 
 
 class Regularizers:
@@ -67,6 +71,9 @@ class Member:
     variables: list[keras.Variable]
     every: int = 1
     after: Callable[[], Any] | None = None
+    _: dataclasses.KW_ONLY
+    when: Callable[[Any], Any] | None = None
+    is_wanted: Any = True  # What `when` has said of the present batch.
 
 
 @dataclasses.dataclass
@@ -91,52 +98,20 @@ class Evaluation(NamedTuple):
     # What `record` needs of the loss's tensors. On JAX no closure can carry them out.
     outputs: Any
     record: Callable[[Any], Logs]  # Updates the metrics, and returns any logs it has.
-
-
-def compiled_evaluation(
-    model: keras.Model, names: list[str], shard: Shard, training: bool
-) -> Evaluation:
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(shard.data)
-    y_pred = _keras.forward(model, x, training)
-    compute = functools.partial(_keras.compiled_loss, model, x, y, y_pred, sample_weight, training)
-    loss = compute() if shard.replicas == 1 else _among_replicas(model, compute, shard)
-
-    def record(outputs: Any) -> Logs:
-        loss, y_pred = outputs
-        _keras.loss_tracker(model).update_state(loss, sample_weight=rows_of(shard.data, None))
-        return model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
-
-    # The gradient of a loss without a reduction is that of its sum, which needs no weight.
-    objective = loss if len(loss.shape) and not shard.is_copy else shard.weigh(loss)
-    return Evaluation(dict.fromkeys(names, objective), (loss, y_pred), record)
-
-
-def _among_replicas(model: keras.Model, compute: Callable[[], Any], shard: Shard) -> Any:
-    """Returns the compiled loss as a mean over one replica's rows."""
-    if not is_overridden(model, "compute_loss"):
-        return compute()
-    # One that was written for `fit` has divided by the number of replicas, and no trace shows that.
-    warn(
-        "Among replicas, your `compute_loss` follows the rule of `fit`: Keras's loss objects and "
-        "`super().compute_loss` are right, but any other term must be divided by the number of "
-        "replicas. A loss given as `kerasloop.Update(loss=...)` needs no such care."
-    )
-    with patched(shard, loss_scale=1 / shard.replicas):
-        return compute() * shard.replicas
+    counts: Logs  # What each term divides by. A plain mean over the rows has none.
+    terms: Logs | None = None  # If there are several, their objectives.
+    # If some outputs have no labels, the sums of the others' losses and of their predictions. An
+    # empty list says that nothing else gives a gradient.
+    sides: list[Any] | None = None
 
 
 def custom_losses(
     result: Any, names: list[str], update_names: Mapping[str, Any]
 ) -> tuple[Logs, Logs]:
-    """Splits what a loss returned into the losses of `names` and what is only logged."""
+    """Splits what a loss returned into the losses of `names` and its other entries."""
     if not isinstance(result, Mapping):
         return dict.fromkeys(names, _scalar(result, names[0])), {}
-    for name in names:
-        if name not in result:
-            raise ValueError(
-                f"The loss of the update {name!r} returned a dict without the entry {name!r}. "
-                f"Its entries are {listed(result)}."
-            )
+    own = {name: _entry(result, name) for name in names}
     extras = {}
     for key, value in result.items():
         if key in update_names and update_names[key] != update_names[names[0]]:
@@ -144,17 +119,26 @@ def custom_losses(
                 f"The loss of the update {names[0]!r} returned the entry {key!r}, which collides "
                 "with an update that has another loss."
             )
-        if key not in update_names:
+        if key not in update_names and not (key == LOSS and id(value) in map(id, own.values())):
             extras[key] = _loggable(value, key, names[0])
-    scalars = {id(result[name]): _scalar(result[name], name) for name in names}
-    return {name: scalars[id(result[name])] for name in names}, extras
+    scalars = {id(value): _scalar(value, name) for name, value in own.items()}
+    return {name: scalars[id(value)] for name, value in own.items()}, extras
 
 
 def first_entry(result: Any, name: str) -> str | None:
     """Returns what is equal for two updates to which one loss gave the very same value."""
     if not isinstance(result, Mapping):
         return None
-    return next(key for key, value in result.items() if value is result[name])
+    return next(key for key, value in result.items() if value is _entry(result, name))
+
+
+def _entry(result: Mapping[Any, Any], name: str) -> Any:
+    if name not in result and LOSS not in result:
+        raise ValueError(
+            f"The loss of the update {name!r} returned a dict without the entry {name!r} or "
+            f"{LOSS!r}. Its entries are {listed(result)}."
+        )
+    return result[name if name in result else LOSS]
 
 
 def _scalar(value: Any, name: str) -> Any:
@@ -181,29 +165,61 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
             f"The loss of the update {name!r} returned the entry {key!r}, which cannot be logged. "
             f"Expected a string and a number, and received a {type(value).__name__}."
         )
-    return ops.mean(ops.cast(tensor, keras.config.floatx()))
+    return (ops.sum if key == COUNT else ops.mean)(ops.cast(tensor, keras.config.floatx()))
 
 
 def gradients(
-    members: list[Member], evaluate: Callable[[], Evaluation]
-) -> tuple[Callable[[], Logs], Logs, dict[str, list[Any]]]:
-    """Returns what records the evaluation, and by update its objective and the scaled gradients."""
-    record: Any = None
+    updates: list[Member], evaluate: Callable[[], Evaluation]
+) -> tuple[Callable[[], Logs], Logs, Logs, dict[str, dict[str, Gradients]]]:
+    """Returns what records the evaluation, its objectives, its counts, and the scaled gradients.
 
-    def scaled() -> tuple[Logs, Any]:
-        nonlocal record
-        objectives, outputs, record = evaluate()
-        totals = {m.name: m.optimizer.scale_loss(objectives[m.name]) for m in members}
-        return totals, (objectives, outputs)
+    Those are by update, and by term. Only an update that accumulates keeps the terms apart.
+    """
+    made: Any = None
 
-    found, (objectives, outputs) = backend.gradients(scaled, {m.name: m.variables for m in members})
-    for member in members:
-        if all(gradient is None for gradient in found[member.name]):
+    def scaled() -> tuple[Any, Any]:
+        nonlocal made
+        made, totals = evaluate(), dict[Any, Any]()
+        for m in updates:
+            terms = (accumulates(m.optimizer) and made.terms) or {MAIN: made.objectives[m.name]}
+            totals |= {(m.name, key): m.optimizer.scale_loss(term) for key, term in terms.items()}
+            totals |= {(m.name, index): side for index, side in enumerate(made.sides or ())}
+        return totals, (made.objectives, made.outputs, made.counts)
+
+    variables = {member.name: member.variables for member in updates}
+    found, (objectives, outputs, counts) = backend.gradients(scaled, variables)
+    by_update = {}
+    for member in updates:
+        own = {
+            key: dict(enumerate(one)) for (name, key), one in found.items() if name == member.name
+        }
+        labelled, unlabelled = own.pop(0, {}), own.pop(1, {})
+        if (
+            made.sides is not None
+        ):  # What serves only unlabelled outputs is idle, regularized or not.
+            idle = {at for at in labelled if labelled[at] is None and unlabelled[at] is not None}
+            own = {
+                key: {at: g for at, g in one.items() if g is not None and at not in idle}
+                for key, one in own.items()
+            }
+        elif all(gradient is None for one in own.values() for gradient in one.values()):
             raise ValueError(
                 f"The loss of the update {member.name!r} gives no gradient to any of its "
                 f"variables: {listed(variable.path for variable in member.variables)}."
             )
-    return lambda: record(outputs), objectives, found
+        by_update[member.name] = own
+    return lambda: made.record(outputs), objectives, counts, by_update
+
+
+def accumulates(optimizer: keras.Optimizer) -> bool:
+    return any(one.gradient_accumulation_steps for one in members(optimizer))
+
+
+def summed(member: Member, by_term: dict[str, Gradients]) -> list[Any]:
+    """Returns the gradient of the whole loss for each of the update's variables, or None."""
+    each = ([one.get(at) for one in by_term.values()] for at in range(len(member.variables)))
+    present = ([gradient for gradient in terms if gradient is not None] for terms in each)
+    return [sum(map(backend.dense_if_needed, g)) if g[1:] else next(iter(g), None) for g in present]
 
 
 class UpdateLogs:
@@ -211,9 +227,20 @@ class UpdateLogs:
 
     def __init__(self, model: keras.Model) -> None:
         self.trackers: dict[str, keras.metrics.Mean] = {}
-        self._model = model
+        self.model = model
+        self.losses: Logs = {}  # The term of `loss` that each key logs.
         self._writers: Logs = {}
-        self._losses: Logs = {}  # The term of `loss` that each key logs.
+
+    def mean(self, key: str) -> keras.metrics.Mean:
+        if key not in self.trackers:
+            with backend.outside_step(self.model):
+                self.trackers[key] = keras.metrics.Mean(name="mean")
+            self.trackers[key].name = key  # Afterwards, since a scope's name cannot be any text.
+        return self.trackers[key]
+
+    def term_tracker(self, term: str) -> keras.metrics.Mean:
+        """Returns the mean of one term of the compiled loss. `loss` is their sum."""
+        return _keras.loss_tracker(self.model) if term == MAIN else self.mean(_TERM + term)
 
     def tracker(self, key: str, writer: Any, update: str, term: Any = None) -> keras.metrics.Mean:
         """Returns the mean called `key`, which only one loss, the `writer`, may feed.
@@ -221,18 +248,14 @@ class UpdateLogs:
         An update's loss has a `term`. Updates with the same term count once in `loss`.
         """
         is_loss = term is not None
-        if key not in self.trackers:
-            with backend.outside_step(self._model):
-                self.trackers[key] = keras.metrics.Mean(name="mean")
-            self.trackers[key].name = key  # Afterwards, since a scope's name cannot be any text.
         if self._writers.setdefault(key, (writer, is_loss)) != (writer, is_loss):
             raise ValueError(
                 f"Log names collide: the update {update!r} logs {key!r}, and so does another "
                 f"loss or entry. Names in use: {listed(self.trackers)}."
             )
         if is_loss:
-            self._losses[key] = term
-        return self.trackers[key]
+            self.losses[key] = term
+        return self.mean(key)
 
     def added_to(self, results: Logs, trackers: list[keras.Metric], sums_losses: bool) -> Logs:
         if clashes := [tracker.name for tracker in trackers if tracker.name in results]:
@@ -241,7 +264,9 @@ class UpdateLogs:
                 f"the model. The model's metrics: {listed(results)}."
             )
         means = {tracker.name: tracker.result() for tracker in trackers}
-        if sums_losses and self._losses:
+        for key in [key for key in means if key.startswith(_TERM)]:
+            results["loss"] = results.get("loss", 0.0) + means.pop(key)
+        if sums_losses and self.losses:
             results["loss"] = self._total()
         # A traced step has the same keys every time, so a mean of nothing has to be some number.
         return results | {
@@ -251,7 +276,7 @@ class UpdateLogs:
 
     def _total(self) -> Any:
         terms: dict[Any, list[keras.metrics.Mean]] = {}
-        for key, term in self._losses.items():
+        for key, term in self.losses.items():
             terms.setdefault(term, []).append(self.trackers[key])
         return sum(
             ops.divide_no_nan(sum(m.total for m in means), sum(m.count for m in means))
@@ -262,9 +287,9 @@ class UpdateLogs:
         """Returns the logs that nothing has fed since the metrics were reset."""
         idle = {key for key, tracker in self.trackers.items() if not tracker.count.numpy()}
         if sums_losses:
-            return idle | {"loss"} if idle >= self._losses.keys() else idle
-        if not _keras.loss_tracker(self._model).count.numpy():
-            compiled = _keras.compiled_metrics(self._model)
+            return idle | {"loss"} if idle >= self.losses.keys() else idle
+        if not _keras.loss_tracker(self.model).count.numpy():
+            compiled = _keras.compiled_metrics(self.model)
             return idle | {"loss", *(compiled.result() if compiled and compiled.built else ())}
         return idle
 
@@ -302,4 +327,4 @@ def rows_of(data: Any, leaders: Leaders | None) -> Any:
         each = [ops.divide(rows_of(data[key], inner), unit) for key, unit, inner in leaders.members]
         return functools.reduce(ops.minimum if leaders.is_shortest else ops.maximum, each)
     arrays = (leaf for leaf in keras.tree.flatten(data) if getattr(leaf, "shape", ()) != ())
-    return backend.row_count(next(arrays))
+    return next(map(backend.row_count, arrays), 1)  # A step may have no data.

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -14,8 +14,8 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Scope
 from kerasloop.updates.group import has_group, optimizers_by_name
-from kerasloop.updates.losses import Member
-from kerasloop.updates.variables import RATE, by_rate_key, weights_by_layer
+from kerasloop.updates.losses import Member, summed
+from kerasloop.updates.variables import RATE, by_rate_key, is_overwritten, weights_by_layer
 from kerasloop.utils.wrapping import patched, wrapped
 
 LAYERS = "layers"
@@ -69,10 +69,12 @@ class Meter:
         """Returns by update one replica's term of the loss for `measure`."""
         return {name: _mean(loss) for name, loss in objectives.items()} if self.mode else {}
 
-    def measure(self, member: Member, loss: Any, gradients: Sequence[Any]) -> Measures:
+    def measure(self, member: Member, loss: Any, by_term: dict[str, Any]) -> Measures:
         """Call before the gradients are applied."""
         if not self.mode:
             return {}
+        with backend.probing():
+            gradients = summed(member, by_term)
         measures = self._of_update(member.name, member.optimizer, gradients, member.variables)
         return {self.loss_key(member.name): _mean(loss)} | measures
 
@@ -138,8 +140,7 @@ class Meter:
 
     def _of_update(self, name: str, optimizer: Any, gradients: Any, variables: Any) -> Measures:
         pairs = zip(gradients, variables, strict=False)
-        # In float8 training, some "gradients" are new values for their variables.
-        kept = [(g, v) for g, v in pairs if g is not None and not _is_overwritten(v)]
+        kept = [(g, v) for g, v in pairs if g is not None and not is_overwritten(v)]
         with backend.probing():
             scale = type(optimizer).scale_loss(optimizer, 1.0)  # Not a call that the step makes.
             is_scaled = not isinstance(scale, float) or scale != 1
@@ -176,10 +177,6 @@ class Meter:
     def _find_layers(self) -> None:
         for layer, weights in weights_by_layer(self._model).items():
             self._layers |= dict.fromkeys(map(id, weights), layer)
-
-
-def _is_overwritten(variable: Any) -> bool:
-    return getattr(variable, "overwrite_with_gradient", False)
 
 
 def _mean(values: Any) -> Any:

@@ -5,13 +5,13 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from kerasloop import _keras
-from kerasloop.updates.update import Update
+from kerasloop.updates.update import FUNCTIONS, Update
 from kerasloop.utils.checks import listed
 from kerasloop.utils.introspection import is_overridden, overrides_any
 
@@ -39,17 +39,10 @@ def loss_identity(model: keras.Model, update: Update) -> Any:
     return update.loss and (method_name(model, update.loss) or update.loss)
 
 
-def loss_function(model: keras.Model, name: str, update: Update) -> Callable[..., Any] | None:
-    """Returns the loss as a function of `(data, training)`."""
-    return _bound(model, f"The loss of the update {name!r}", "loss", update, "data", "training")
-
-
-def after_function(model: keras.Model, name: str, update: Update) -> Callable[[], Any] | None:
-    return _bound(model, f"`after` of the update {name!r}", "after", update)
-
-
-def _bound(model: keras.Model, subject: str, field: str, update: Update, *arguments: str) -> Any:
-    """Returns the method or function in a field of the update, with the model filled in."""
+def function_of(model: keras.Model, name: str, update: Update, field: str) -> Any:
+    """Returns any method or function in a field of the update, with the model filled in."""
+    subject = f"{'The loss' if field == 'loss' else f'`{field}`'} of the update {name!r}"
+    arguments = FUNCTIONS[field]
     if not (given := getattr(update, field)):
         return None
     if method := method_name(model, given):

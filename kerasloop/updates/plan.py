@@ -2,29 +2,24 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from kerasloop import _keras, backend
 from kerasloop.updates.group import optimizers_by_name
 from kerasloop.updates.losses import Member, SharedLoss
-from kerasloop.updates.ownership import (
-    DEFAULT,
-    after_function,
-    loss_function,
-    loss_identity,
-    owned_variables,
-)
-from kerasloop.updates.update import Update
+from kerasloop.updates.ownership import DEFAULT, function_of, loss_identity, owned_variables
+from kerasloop.updates.update import FUNCTIONS, Update
 from kerasloop.updates.variables import (
     forward_pass,
     has_call,
     keeping_numbers,
     mark_built_if_without_call,
 )
-from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden, updates_of
 from kerasloop.utils.wrapping import patched
 
@@ -39,7 +34,7 @@ class Planner:
     def __init__(self, model: keras.Model, dry_run: Callable[..., None]) -> None:
         self._model = model
         self._dry_run = dry_run
-        self._updates = updates_of(model) or {DEFAULT: Update(model.optimizer)}
+        self._updates = updates_of(model) or {DEFAULT: Update(model.optimizer or "sgd")}  # To test.
         self._optimizers = optimizers_by_name(model)
         self._tested = [name for name, update in self._updates.items() if update.validate]
         self.identities = {name: loss_identity(model, u) for name, u in self._updates.items()}
@@ -66,9 +61,8 @@ class Planner:
 
     def check(self) -> None:
         """Raises now whatever is already known to be wrong."""
-        for name, update in self._updates.items():
-            loss_function(self._model, name, update)
-            after_function(self._model, name, update)
+        for name, field in itertools.product(self._updates, FUNCTIONS):
+            self._function(name, field)
         if self._is_built():
             owned_variables(self._model, self._updates)
             mark_built_if_without_call(self._model)
@@ -110,11 +104,15 @@ class Planner:
         distinct, training = self._distinct_losses(), not self.is_testing
 
         def call_each(batch: Any) -> None:
-            for loss in distinct.values():
-                if loss is None:
-                    forward_pass(self._model, batch)
-                else:
-                    loss(batch, training)
+            for identity, loss in distinct.items():
+                try:
+                    loss(batch, training) if loss else forward_pass(self._model, batch)
+                except Exception:  # A loss need not take a batch that it will never get.
+                    names = (name for name, its in self.identities.items() if its == identity)
+                    if not loss or any(
+                        wants(self._member(n, {}), batch) is not False for n in names
+                    ):
+                        raise
 
         with keeping_numbers(self._model):
             backend.build_by_calling(self._model, call_each, data)
@@ -135,13 +133,17 @@ class Planner:
     def _distinct_losses(self) -> dict[Any, Callable[..., Any] | None]:
         """Returns those of the present kind of step, by identity."""
         return {
-            identity: identity and loss_function(self._model, name, self._updates[name])
+            identity: identity and self._function(name, "loss")
             for name, identity in self._present_identities().items()
         }
 
+    def _function(self, name: str, field: str) -> Any:
+        return function_of(self._model, name, self._updates[name], field)
+
     def _member(self, name: str, owned: dict[str, Any]) -> Member:
-        after = after_function(self._model, name, update := self._updates[name])
-        return Member(name, self._optimizers.get(name), owned[name], update.every, after)
+        after, when = self._function(name, "after"), self._function(name, "when")
+        optimizer, every = self._optimizers.get(name), self._updates[name].every
+        return Member(name, optimizer, owned.get(name, []), every, after, when=when)
 
     def _make_plan(self) -> list[SharedLoss]:
         owned, functions = owned_variables(self._model, self._updates), self._distinct_losses()
@@ -153,10 +155,8 @@ class Planner:
             SharedLoss([self._member(name, owned) for name in names], functions[loss], loss, repeat)
             for (loss, repeat), names in neighbours
         ]
-        if not plan:
-            if not self.has_compiled_loss:
-                raise ValueError("Every update is frozen, so there is nothing to train or to log.")
-            warn("The model does not have any trainable weights.")
+        if not (plan or self.has_compiled_loss):
+            raise ValueError("Every update is frozen, so there is nothing to train or to log.")
         if self.has_compiled_loss and all(shared.loss for shared in plan):
             plan.append(SharedLoss([], None))  # It moves nothing, but the logs need it.
         return plan
@@ -171,7 +171,20 @@ class Planner:
         plan = []
         for identity, loss in self._distinct_losses().items():
             names = [name for name, its in identities.items() if its == identity]
-            members = [Member(name, None, owned.get(name, [])) for name in names]  # Nothing moves.
+            members = [self._member(name, owned) for name in names] if loss else []
             if members or loss is None:
                 plan.append(SharedLoss(members, loss, identity))
         return plan
+
+
+def wants(member: Member, data: Any) -> Any:
+    """Returns what the update's `when` says: a Python bool, unless only a running step can tell."""
+    answer = member.when(data) if member.when else True
+    if not (isinstance(answer, bool | int) or math.prod(getattr(answer, "shape", [0])) == 1):
+        raise TypeError(
+            f"`when` of the update {member.name!r} must return one truth value. It returned "
+            f"{answer!r}. For one of each row, use `ops.any` or `ops.all`."
+        )
+    if backend.is_tracing() and (ops.is_tensor(answer) or isinstance(answer, keras.Variable)):
+        return ops.cast(ops.reshape(answer, ()), "bool")
+    return bool(ops.convert_to_numpy(answer))

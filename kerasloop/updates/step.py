@@ -1,6 +1,7 @@
 """The step of a model with updates, written once for all backends."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,11 +13,21 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Context, Shard
 from kerasloop.data.batch import Leaders, Parts, first_part
-from kerasloop.updates import losses
+from kerasloop.updates import compiled, losses
+from kerasloop.updates.accumulation import Accumulation
 from kerasloop.updates.group import has_group
-from kerasloop.updates.losses import Evaluation, FedMetrics, Logs, Member, SharedLoss, UpdateLogs
+from kerasloop.updates.losses import (
+    COUNT,
+    MAIN,
+    Evaluation,
+    FedMetrics,
+    Logs,
+    Member,
+    SharedLoss,
+    UpdateLogs,
+)
 from kerasloop.updates.meter import Measures, Meter
-from kerasloop.updates.plan import Planner
+from kerasloop.updates.plan import Planner, wants
 from kerasloop.updates.variables import (
     has_own_code,
     keeping_numbers,
@@ -26,6 +37,8 @@ from kerasloop.updates.variables import (
     step_variables,
     unwrapped,
 )
+from kerasloop.utils.checks import warn
+from kerasloop.utils.codec import State
 from kerasloop.utils.wrapping import patched
 
 
@@ -40,6 +53,10 @@ class Replicas:
         count = backend.replica_count()
         return function(Shard(data, count, 1 / count))
 
+    def any(self, condition: Callable[[Any], Any], data: Any) -> Any:
+        """Tells whether the condition holds of the batch, or of any part that it came in."""
+        return condition(data)
+
     def metric_results(self, model: keras.Model) -> Logs:
         """Returns what the metrics say of all the rows so far."""
         return model.get_metrics_result()
@@ -51,13 +68,14 @@ _SINGLE = Replicas()
 class UpdateStep:
     """The `train_step` and `test_step` that run a model's updates in order.
 
-    A single optimizer counts as one update, which runs here only among replicas.
+    A single optimizer counts as one update, which runs here only where Keras's step is wrong.
     If the two steps call different losses, each logs only the metrics that it feeds.
     """
 
     def __init__(self, model: keras.Model, meter: Meter) -> None:
         self.planner = Planner(model, self._dry_run)
         self.logs = UpdateLogs(model)
+        self.accumulation = Accumulation(model)
         self.optimizer = model.optimizer
         self._model = model
         self._meter = meter
@@ -88,15 +106,16 @@ class UpdateStep:
         with self.planner.testing():
             with self._watching(), self._checking_numbers():
                 for shared in (plan := self.planner.for_testing(first_part(data))):
-                    with shared.regularizers.watching():
-                        logs |= replicas.sum(functools.partial(self._test_shard, shared), data)
+                    if asked := _asked(shared, data, replicas):
+                        test = functools.partial(self._test_shared, asked, data, replicas)
+                        logs |= _when(_either([m.is_wanted for m in asked.members]), test, {})
             return self._final_logs(logs, plan, replicas)
 
     def listed_metrics(self, metrics: list[keras.Metric]) -> list[keras.Metric]:
         """Returns what `model.metrics` lists of those that Keras finds."""
-        compiled = None if self.planner.has_compiled_loss else _keras.compiled_metrics(self._model)
-        if compiled and not compiled.built:
-            metrics = [metric for metric in metrics if metric is not compiled]
+        unused = None if self.planner.has_compiled_loss else _keras.compiled_metrics(self._model)
+        if unused and not unused.built:
+            metrics = [metric for metric in metrics if metric is not unused]
         return self._fed.among(metrics) if self._is_reading else metrics
 
     def results(self, read_metrics: Callable[[], Logs]) -> Logs:
@@ -106,13 +125,33 @@ class UpdateStep:
         return self.logs.added_to(results, trackers, sums_losses=not self.planner.has_compiled_loss)
 
     def idle_keys(self) -> set[str]:
-        planner = self.planner
+        planner, idle = self.planner, compiled.unlabelled_keys(self._model)
         members = (member for shared in planner.plan or () for member in shared.members)
-        if planner.plan is None or not (self.logs.trackers or any(m.every > 1 for m in members)):
-            return set()
+        may_skip = any(member.every > 1 or member.when for member in members)
+        if planner.plan is None or not (self.logs.losses or may_skip):
+            return idle
         if planner.is_testing and planner.has_compiled_loss:  # That always runs.
-            return self.logs.idle_keys(sums_losses=True) - {"loss"}
-        return self.logs.idle_keys(sums_losses=not planner.has_compiled_loss)
+            return idle | self.logs.idle_keys(sums_losses=True) - {"loss"}
+        return idle | self.logs.idle_keys(sums_losses=not planner.has_compiled_loss)
+
+    def variables(self) -> list[keras.Variable]:
+        """Returns those that the steps have made. A batch of a new kind may make more."""
+        of_logs = (variable for mean in self.logs.trackers.values() for variable in mean.variables)
+        return [*of_logs, *self.accumulation.variables.values()]
+
+    def state_dict(self) -> State:
+        """Returns what makes those variables again, and none of their values."""
+        kinds = {key: (list(v.shape), v.dtype) for key, v in self.accumulation.variables.items()}
+        logs = {key: self.logs.losses.get(key) for key in self.logs.trackers}
+        return {"logs": logs, "accumulation": kinds}
+
+    def load_state_dict(self, state: State) -> None:
+        for key, term in state["logs"].items():
+            self.logs.mean(key)
+            if term:
+                self.logs.losses.setdefault(key, term)
+        for key, kind in state["accumulation"].items():
+            self.accumulation.variable(key, *kind)
 
     # Preparing
 
@@ -130,7 +169,7 @@ class UpdateStep:
         """Finds a later update's faults before an earlier one has moved, as a trace would."""
         with preserved(step_variables(self._model, self._metrics()).values()), backend.Scope():
             with self._watching(), keeping_numbers(self._model):
-                for shared in plan:
+                for shared in filter(None, (_asked(one, data, _SINGLE) for one in plan)):
                     self._train_shard(shared, True, Shard(data))
             self._model.get_metrics_result()
 
@@ -150,12 +189,19 @@ class UpdateStep:
 
     def _run_updates(self, data: Any, replicas: Replicas) -> tuple[Logs, list[SharedLoss]]:
         plan = self.planner.for_training(first_part(data))
+        if not any(shared.members for shared in plan):
+            warn("The model does not have any trainable weights.")
         self._build_optimizers(plan)
         logs: Logs = {}
         recorded: Any = False  # Whether the compiled metrics have seen this step's batch.
-        for shared in plan:
+        for planned in plan:
+            shared = _asked(planned, data, replicas)
+            skipped = (m for m in planned.members if not shared or m.name not in shared.names)
+            self._meter.add(self._meter.filled(skipped, math.nan))
+            if shared is None:
+                continue
             due = {member.name: self._is_due(member) for member in shared.members}
-            runs = _either(list(due.values())) if due else True
+            runs = _either(list(due.values()))
             records = True if shared.loss else _negated(recorded)
             kept = logs if runs is True else {}  # No tensor leaves a branch but as its result.
             run = functools.partial(self._run_shared, shared, data, replicas, due, records, kept)
@@ -170,8 +216,9 @@ class UpdateStep:
 
     def _is_due(self, member: Member) -> Any:
         if self._group is None or member.every == 1:
-            return True
-        return ops.equal(ops.convert_to_tensor(self._group.iterations) % member.every, 0)
+            return member.is_wanted
+        is_turn = ops.equal(ops.convert_to_tensor(self._group.iterations) % member.every, 0)
+        return ops.logical_and(is_turn, member.is_wanted)
 
     def _run_shared(
         self,
@@ -188,11 +235,11 @@ class UpdateStep:
         def once(records: Any, logs: Logs) -> Measures:
             shard = functools.partial(self._train_shard, shared, records)
             with shared.regularizers.watching():
-                objectives, gradients, found = replicas.sum(shard, data)
+                objectives, gradients, counts, found = replicas.sum(shard, data)
             logs |= found
             measures: Measures = {}
             for member in shared.members:
-                given = member, objectives.get(member.name), gradients[member.name]
+                given = member, objectives.get(member.name), gradients[member.name], counts
                 apply = functools.partial(self._apply, *given)
                 is_due = len(due) == 1 or due[member.name]
                 measures |= _when(is_due, apply, meter.filled([member], math.nan))
@@ -208,54 +255,85 @@ class UpdateStep:
         with backend.probing():
             return {key: (value + rest[key] * (times - 1)) / times for key, value in first.items()}
 
-    def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, Any, Any]:
+    def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, ...]:
         evaluate = functools.partial(self._evaluate, shared, shard, True)
         with backend.losses_of(self._model, shard):
-            record, objectives, gradients = losses.gradients(shared.members, evaluate)
+            record, objectives, counts, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
-        return self._meter.losses(objectives), gradients, logs
+        if shared.loss and counts:  # A mean of nothing may have divided by 0.
+            gradients = keras.tree.map_structure(functools.partial(_safe, counts[MAIN]), gradients)
+        if not any(losses.accumulates(member.optimizer) for member in shared.members):
+            counts = {}
+        elif not counts and any(
+            key[0].split("/")[0] in shared.names for key in self.accumulation.variables
+        ):
+            counts = {MAIN: ops.cast(losses.rows_of(shard.data, None), "float32")}
+        counts = {term: shard.weigh(n) if shard.is_copy else n for term, n in counts.items()}
+        return self._meter.losses(objectives), gradients, counts, logs
 
-    def _apply(self, member: Member, loss: Any, gradients: list[Any]) -> Measures:
-        measures = self._meter.measure(member, loss, gradients)
+    def _apply(self, member: Member, loss: Any, by_term: Logs, counts: Logs) -> Measures:
+        if not any(by_term.values()):  # It serves only outputs that have no labels.
+            return self._meter.filled([member], math.nan)
+        measures = self._meter.measure(member, loss, by_term)
         inner = unwrapped(member.optimizer)
         may_skip = inner is not member.optimizer or inner.gradient_accumulation_steps
         # It counts neither a gradient that it accumulates nor one that overflowed.
         count_if_moved = ops.add(inner.iterations, 1) if may_skip and member.after else None
-        backend.apply(member.optimizer, gradients, member.variables)
+        self.accumulation.apply(member, by_term, counts)
         if member.after:
             _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
+
+    def _test_shared(self, shared: SharedLoss, data: Any, replicas: Replicas) -> Logs:
+        with shared.regularizers.watching():
+            return replicas.sum(functools.partial(self._test_shard, shared), data)
 
     def _test_shard(self, shared: SharedLoss, shard: Shard) -> Logs:
         with backend.losses_of(self._model, shard):
             if self.planner.tests_only_metrics:
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(shard.data)
                 y_pred = _keras.forward(self._model, x, training=False)
-                logs = self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
+                with compiled.watching(self._model, shard, []):
+                    logs = self._model.compute_metrics(x, y, y_pred, sample_weight=weights)
                 return shard.weigh_logs(logs)
-            _, outputs, record = self._evaluate(shared, shard, False)
-            return shard.weigh_logs(record(outputs))
+            made = self._evaluate(shared, shard, False)
+            return shard.weigh_logs(made.record(made.outputs))
 
     def _evaluate(self, shared: SharedLoss, shard: Shard, training: bool) -> Evaluation:
         names = shared.names
         if shared.loss is None:
-            return losses.compiled_evaluation(self._model, names, shard, training)
+            return compiled.evaluate(self.logs, names, shard, training)
         result = shared.loss(shard.data, training)
         values, extras = losses.custom_losses(result, names, self.planner.identities)
-        values = shared.regularizers.added_to(values)
-        terms = {name: (shared.identity, losses.first_entry(result, name)) for name in names}
+        values, counts = shared.regularizers.added_to(values), {}
+        if COUNT in extras:
+            count = ops.stop_gradient(ops.cast(extras.pop(COUNT), "float32"))
+            counts[MAIN] = weight = backend.count_in_batch(shard, count)
+            own = weight if shard.counts else count  # A loss object has weighed its mean already.
+            shares = {id(loss): _share(loss, own, weight) for loss in values.values()}
+            values = {name: shares[id(loss)] for name, loss in values.items()}
+            extras = {key: _share(one, own, weight) for key, one in extras.items()}
+        first = next(
+            name for name, its in self.planner.identities.items() if its == shared.identity
+        )
+        terms = {name: (first, losses.first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
         means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]
         means += [tracker(key, update=names[0]) for key in extras]
+        wanted = [member.is_wanted for member in shared.members] + [True] * len(extras)
 
-        def record(outputs: list[Any]) -> Logs:
-            for mean, value in zip(means, outputs, strict=True):
-                mean.update_state(value, sample_weight=losses.rows_of(shard.data, self._leaders))
+        def record(outputs: Any) -> Logs:
+            found, counts = outputs
+            weight = counts[MAIN] if counts else losses.rows_of(shard.data, self._leaders)
+            for mean, value, is_wanted in zip(means, found, wanted, strict=True):
+                _when(is_wanted, functools.partial(mean.update_state, value, weight), {})
             return {}
 
         weighed = {id(loss): shard.weigh(loss) for loss in values.values()}
         objectives = {name: weighed[id(loss)] for name, loss in values.items()}
-        return Evaluation(objectives, [*values.values(), *extras.values()], record)
+        return Evaluation(
+            objectives, ([*values.values(), *extras.values()], counts), record, counts
+        )
 
     def _final_logs(self, computed: Logs, plan: list[SharedLoss], replicas: Replicas) -> Logs:
         """Returns what `compute_metrics` returned, unless that is partial or out of date."""
@@ -263,6 +341,27 @@ class UpdateStep:
         if computed and is_plain and not any(shared.loss for shared in plan):
             return computed
         return computed | replicas.metric_results(self._model)
+
+
+def _asked(shared: SharedLoss, data: Any, replicas: Replicas) -> SharedLoss | None:
+    """Returns it without the updates that surely do not want the batch, if any is left."""
+    if not any(member.when for member in shared.members):
+        return shared
+    answers = ((m, replicas.any(functools.partial(wants, m), data)) for m in shared.members)
+    members = [dataclasses.replace(m, is_wanted=one) for m, one in answers if one is not False]
+    return dataclasses.replace(shared, members=members) if members else None
+
+
+def _share(mean: Any, count: Any, weight: Any) -> Any:
+    """Turns a replica's mean into its estimate of the batch's. A mean of nothing is 0."""
+    return ops.where(count > 0, mean * ops.cast(ops.divide_no_nan(count, weight), mean.dtype), 0)
+
+
+def _safe(count: Any, gradient: Any) -> Any:
+    if gradient is None:
+        return None
+    gradient = backend.dense_if_needed(gradient)
+    return ops.where(ops.logical_or(count > 0, ops.isfinite(gradient)), gradient, 0)
 
 
 def _without_trailing_none(data: Any) -> Any:
@@ -278,7 +377,7 @@ def _without_trailing_none(data: Any) -> Any:
 
 
 def _either(conditions: list[Any]) -> Any:
-    is_certain = any(condition is True for condition in conditions)
+    is_certain = not conditions or any(condition is True for condition in conditions)
     return is_certain or functools.reduce(ops.logical_or, conditions)
 
 

@@ -7,13 +7,16 @@ import keras
 
 from kerasloop.utils.checks import check_choice, check_int, error_message
 
+# The fields of an update that hold a function, and its arguments after the model.
+FUNCTIONS = {"loss": ("data", "training"), "after": (), "when": ("data",)}
+
 
 class Update:
     """One optimizer's part in a training step.
 
-    Pass a dict of them to `compile(optimizer=...)`. Updates run in the dict's order, and each
-    sees the weights that the one before left. Neighbours with the same `loss` and `repeat` share
-    one call of the loss, and all their gradients are taken before any is applied.
+    Pass one, or a dict of them, to `compile(optimizer=...)`. Updates run in the dict's order, and
+    each sees the weights that the one before left. Neighbours with the same `loss` and `repeat`
+    share one call of the loss, and all their gradients are taken before any is applied.
 
     Example:
 
@@ -30,10 +33,10 @@ class Update:
             these. Defaults to the attribute or layer, at any depth, that is named like the key.
             The key `"default"` takes every trainable variable that no other key claims.
         loss: A method of the model, its name, or a function that takes the model first. It is
-            called with `(data, training)` and returns the batch's mean loss, or a dict: entries
-            named like an update are those updates' losses, and the others are only logged.
-            The regularizers of the update's variables are added, once. Defaults to the compiled
-            loss.
+            called with `(data, training)` and returns the batch's mean loss, or a dict. There the
+            update's loss is the entry of its name, or else `"loss"`. `"count"` is what the mean
+            divides by, such as the tokens, and other entries are only logged. The regularizers
+            of the update's variables are added, once. Defaults to the compiled loss.
         every: Run on steps 0, `every`, 2 * `every`, ..., counted from `compile`.
         repeat: Run so many times on the step's batch.
         after: A method of the model, its name, or a function of the model. It runs inside the
@@ -41,6 +44,8 @@ class Update:
             model's variables: to move a teacher or a target network, or to clip weights.
         validate: Whether `test_step` calls the loss. If it calls none, it uses the compiled loss
             and metrics.
+        when: A method of the model, its name, or a function `(model, data)`. The update runs, and
+            its own loss is validated, only on batches for which it returns true.
     """
 
     def __init__(
@@ -52,6 +57,8 @@ class Update:
         repeat: int = 1,
         after: Callable[..., Any] | str | None = None,
         validate: bool = True,
+        *,
+        when: Callable[..., Any] | str | None = None,
     ) -> None:
         expected = "a Keras optimizer or its name"
         try:
@@ -60,13 +67,13 @@ class Update:
             raise ValueError(error_message("optimizer", expected, optimizer)) from None
         if self.optimizer is None:
             raise TypeError(error_message("optimizer", expected, optimizer))
-        is_function = callable(loss) and not isinstance(loss, keras.losses.Loss)
-        if not (is_function or isinstance(loss, str | None)):
-            expected = "a method of the model, its name, or a function `(model, data, training)`"
-            raise TypeError(error_message("loss", expected, loss))
-        if not (callable(after) or isinstance(after, str | None)):
-            expected = "a method of the model, its name, or a function `(model)`"
-            raise TypeError(error_message("after", expected, after))
+        for field, given in {"loss": loss, "after": after, "when": when}.items():
+            if isinstance(given, keras.Loss) or not (
+                callable(given) or isinstance(given, str | None)
+            ):
+                arguments = ", ".join(["model", *FUNCTIONS[field]])
+                expected = f"a method of the model, its name, or a function `({arguments})`"
+                raise TypeError(error_message(field, expected, given))
         check_choice("validate", validate, (True, False))
         self.variables = variables
         self.loss = loss
@@ -74,10 +81,11 @@ class Update:
         self.repeat = check_int("repeat", repeat)
         self.after = after
         self.validate = bool(validate)
+        self.when = when
 
     def __repr__(self) -> str:
         return (
             f"Update({type(self.optimizer).__name__}, variables={self.variables!r}, "
             f"loss={self.loss!r}, every={self.every}, repeat={self.repeat}, "
-            f"after={self.after!r}, validate={self.validate})"
+            f"after={self.after!r}, validate={self.validate}, when={self.when!r})"
         )

@@ -90,6 +90,11 @@ def untracked_variables(model: keras.Model) -> list[keras.Variable]:
     return [variable for key, variable in found.items() if key not in known]
 
 
+def is_overwritten(variable: Any) -> bool:
+    """In float8 training, some "gradients" are new values for their variables."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
@@ -219,8 +224,8 @@ def preserved(variables: Iterable[Any]) -> Iterator[None]:
 
 
 def has_own_code(model: keras.Model) -> bool:
-    """Tells whether an update has a loss or an `after`. Any other step keeps the rules of `fit`."""
-    return any(update.loss or update.after for update in updates_of(model).values())
+    """Tells whether an update has a function. Any other step keeps the rules of `fit`."""
+    return any(update.loss or update.after or update.when for update in updates_of(model).values())
 
 
 def numbers_of(model: keras.Model) -> Numbers:

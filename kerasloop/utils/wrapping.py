@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import pkgutil
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ import keras
 TESTED_VERSIONS = (
     "Keras 3.11 to 3.16 and TensorFlow 2.18 to 2.22, JAX 0.7 to 0.10 or PyTorch 2.9 to 2.13"
 )
+_by_method: dict[tuple[int, str], tuple[contextlib.ExitStack, list[Any]]] = {}
+_patching = threading.Lock()
 
 
 class PrivateNameError(RuntimeError):
@@ -101,6 +104,30 @@ def wrapped(targets: Iterable[Any], name: str, wrapper: Callable[..., Any]) -> I
             method = functools.partial(wrapper, getattr(target, name))
             stack.enter_context(patched(target, **{name: method}))
         yield
+
+
+@contextlib.contextmanager
+def wrapped_in_thread(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Is `wrapped` for this thread alone. Threads, such as replicas, may leave in any order."""
+
+    def dispatch(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for thread, one in list(wrappers):
+            method = functools.partial(one, method) if thread == threading.get_ident() else method
+        return method(*args, **kwargs)
+
+    with _patching:
+        stack, wrappers = _by_method.setdefault((id(target), name), (contextlib.ExitStack(), []))
+        if not wrappers:
+            attribute(target, name)
+            stack.enter_context(wrapped([target], name, dispatch))
+        wrappers.append(own := (threading.get_ident(), wrapper))
+    try:
+        yield
+    finally:
+        with _patching:
+            wrappers.remove(own)
+            if not wrappers:
+                _by_method.pop((id(target), name))[0].close()
 
 
 class WatchedFile:

@@ -184,6 +184,16 @@ class PhaseState(TypedDict):
     compiled: dict[str, Any]  # Keras's configs of the arguments in which a later `compile` differs.
 
 
+class UpdatesState(TypedDict):
+    """The variables that the updates have made. Their values are among each worker's."""
+
+    # The name of each mean. An update's loss also has its term of `loss`: the first update with
+    # that loss function, and the first entry with that value.
+    logs: dict[str, tuple[str | None, ...] | None]
+    # The shape and dtype, by optimizer, term, and the index of a variable or -1 for the count.
+    accumulation: dict[tuple[str | int, ...], tuple[list[int] | str, ...]]
+
+
 class RunState(TypedDict):
     """One checkpoint, but for `model.weights.h5`."""
 
@@ -191,6 +201,7 @@ class RunState(TypedDict):
     replicas: int  # On all workers.
     accumulation: list[int]  # The steps of each optimizer that has a rate. Empty if not known.
     phase: PhaseState
+    updates: UpdatesState | None
     model: ModelSignature
     optimizers: OptimizerSignature
     data: DataSignature
