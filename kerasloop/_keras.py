@@ -1,5 +1,6 @@
 """The private names of Keras that kerasloop relies on."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -32,6 +33,7 @@ supports_xla = Private("keras.src.trainers.trainer:model_supports_jit")
 _CallSpec = Private("keras.src.layers.layer:CallSpec")
 _LossWrapper = Private("keras.src.losses.losses:LossFunctionWrapper")
 _WeightsStore = Private("keras.src.saving.saving_lib:H5IOStore")
+_compile_module = Private("keras.src.trainers.compile_utils:")
 _save_state = Private("keras.src.saving.saving_lib:_save_state")
 Private("keras:Model._get_metrics_result_or_logs")  # The mixin overrides this and the next.
 Private("keras:Model._symbolic_build")
@@ -145,12 +147,11 @@ SCALE_LOSS, UNSCALE_LOSS = "scale_loss_for_distribution", "unscale_loss_for_dist
 AVERAGES_ACTIVITY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
 
 
-def loss_count(
-    _: Any, sample_weight: Any = None, mask: Any = None, reduction: Any = "mean", dtype: Any = None
-) -> Any:
+def loss_count(values: Any, sample_weight: Any, mask: Any, reduction: Any, **_: Any) -> Any:
     """Returns what that reduction divides by, unless it is no mean, or a plain one."""
     if reduction == "mean_with_sample_weight":
         mask = _masked_weights(sample_weight, mask, "float32", reduction)
+        mask = ops.ones_like(values) if mask is None and len(values.shape) > 1 else mask
     if mask is None or reduction in (None, "none", "sum"):
         return None
     return ops.stop_gradient(ops.sum(ops.cast(mask, "float32")))
@@ -179,33 +180,24 @@ def loss_with(compiled: keras.Loss, stand_ins: Callable[[Any, Any], list[Any]]) 
     return copy
 
 
-_compile_module = Private("keras.src.trainers.compile_utils:")
-
-
 def build_without_labels(compiled: Any, y: Any, y_pred: Any) -> None:
-    """Builds the compiled loss or metrics. What "accuracy" means may wait for the labels."""
+    """Builds the compiled loss or metrics. Whether "accuracy" is sparse may wait for the labels."""
+    is_loss, module = isinstance(compiled, keras.Loss), _compile_module.target
+    lookup, field = ("get_loss", "fn") if is_loss else ("get_metric", "_fn")
+
+    def by_shape(usual: Callable[..., Any], y: Any, y_pred: Any, **options: Any) -> Any:
+        if attribute(module, "is_binary_or_sparse_categorical")(y, y_pred) != (False, True):
+            return usual(y, y_pred, **options)
+        return getattr(keras.metrics, f"sparse_{usual.__name__}")(y, y_pred)
 
     def get(usual: Callable[..., Any], name: Any, labels: Any, y_pred: Any) -> Any:
         made = usual(name, y_pred if labels is None else labels, y_pred)
         if labels is None and str(name).lower() in ("accuracy", "acc", "crossentropy", "ce"):
-            field, noun = ("fn", "crossentropy") if is_loss else ("_fn", "accuracy")
-            sparse = getattr(keras.metrics, f"sparse_categorical_{noun}")
-            other, kinds = (
-                attribute(made, field),
-                _compile_module.target.is_binary_or_sparse_categorical,
-            )
-            setattr(
-                made,
-                field,
-                lambda y, p, **k: (sparse if kinds(y, p) == (False, True) else other)(y, p, **k),
-            )
+            setattr(made, field, functools.partial(by_shape, attribute(made, field)))
         return made
 
-    is_loss = isinstance(compiled, keras.Loss)
     if not compiled.built:
-        with wrapped_in_thread(
-            _compile_module.target, "get_loss" if is_loss else "get_metric", get
-        ):
+        with wrapped_in_thread(module, lookup, get):
             compiled.build(y, y_pred)
 
 

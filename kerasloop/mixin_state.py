@@ -36,7 +36,7 @@ from kerasloop.utils.wrapping import patched
 _TRIALS = 8  # A random flip or crop often gives the same result twice.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Traces:
     """The compiled forms of one step. They last as long as Keras's own function for it."""
 
@@ -106,21 +106,25 @@ class MixinState:
                 getattr(self.model, f"make_{name}")(force=True)
                 self._traces[method] = getattr(self.model, name), traces
 
-    def choose_step(self, method: str, spec: BatchSpec, read_batch: Callable[[], Any]) -> None:
+    def has_chosen_step(self, method: str, spec: BatchSpec) -> bool:
+        is_known = (method, spec.structure) in self._suits_keras
+        return is_known or has_group(self.model) or is_overridden(self.model, method)
+
+    def choose_step(self, method: str, spec: BatchSpec, batch: Any) -> None:
         """With one optimizer, finds out whether Keras's own step is right for such batches."""
-        if (key := (method, spec.structure)) not in self._suits_keras:
-            suits = has_group(self.model) or is_overridden(self.model, method)
-            with self.trying():
-                suits = suits or suits_keras_step(self.model, read_batch, method == "train_step")
-            self._suits_keras[key] = suits
+        with self.trying():
+            suits = suits_keras_step(self.model, batch, training=method == "train_step")
+        self._suits_keras[method, spec.structure] = suits
+        if not suits:
+            self.updates()  # Outside any trace.
 
     def stepping_on(self, method: str, spec: BatchSpec) -> Context:
         """Surrounds the call or the trace of a step, and tells it what the batch does not show."""
         if has_group(self.model):
             return self.updates().led_by(spec.leaders) if spec.leaders else contextlib.nullcontext()
-        has_counts = self.accumulated() and not is_overridden(self.model, method)
-        suits = self._suits_keras.get((method, spec.structure), True) and not has_counts
-        return contextlib.nullcontext() if suits else patched(self, replaces_step=True)
+        suits = self._suits_keras.get((method, spec.structure))  # None for a custom step.
+        replaces = suits is not None and (not suits or self.accumulated())
+        return patched(self, replaces_step=True) if replaces else contextlib.nullcontext()
 
     def made_variables(self) -> list[keras.Variable]:
         return self.update_step.variables() if self.update_step else []

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,8 @@ from kerasloop.updates.variables import (
 )
 from kerasloop.utils.checks import check_int, error_message, filter_traceback, listed, warn
 from kerasloop.utils.wrapping import attribute, patched
+
+_MOST_IDLE_TURNS = 100
 
 
 @filter_traceback
@@ -186,25 +189,31 @@ def _losses(
     model, key = mixin.model, mixin.meter.loss_key(name)
     every = model.optimizer.updates[name].every if has_group(model) else 1
     every *= _by_name(model)[name].gradient_accumulation_steps or 1
-    hooks = BatchHooks([], "train", model)
-    before = _signs_of_use(model, name)
-    training.feed.begin_epoch(len(rates) * every, wraps=True)
-    for index, value in enumerate(rates):
+    hooks, steps = BatchHooks([], "train", model), itertools.count()
+    training.feed.begin_epoch(math.inf, wraps=True)
+    for value in rates:
         rate.assign(value)
-        model.reset_metrics()  # Which makes each log that of these steps alone.
-        if not all(training.run_block(index * every + step, hooks) for step in range(every)):
+        before = _signs_of_use(model, name)
+        for _ in range(_MOST_IDLE_TURNS):  # An update may wait for a batch of its own.
+            model.reset_metrics()  # Which makes each log that of these steps alone.
+            if not all(training.run_block(next(steps), hooks) for _ in range(every)):
+                raise ValueError(
+                    f"The sweep needs {len(rates) * every} batches, but the data ran out and "
+                    "cannot restart. Pass a function that returns a new iterator, or fewer `steps`."
+                )
+            if (loss := training.logs.get(key, training.logs.get("loss"))) is None:
+                raise ValueError(
+                    f"The sweep needs the log 'loss'. Received {listed(training.logs)}."
+                )
+            if _signs_of_use(model, name) != before:
+                break
+        else:
             raise ValueError(
-                f"The sweep needs {len(rates) * every} batches, but the data ran out and cannot "
-                "restart. Pass a function that returns a new iterator, or fewer `steps`."
+                f"The step never applied the optimizer {name!r}, so its rate has no effect. Pass "
+                "the optimizers that the step uses to `compile`, and leave a layer of theirs "
+                "trainable."
             )
-        if (loss := training.logs.get(key, training.logs.get("loss"))) is None:
-            raise ValueError(f"The sweep needs the log 'loss'. Received {listed(training.logs)}.")
         yield float(np.mean(loss))
-    if _signs_of_use(model, name) == before:
-        raise ValueError(
-            f"The step never applied the optimizer {name!r}, so its rate has no effect. Pass the "
-            "optimizers that the step uses to `compile`, and leave a layer of theirs trainable."
-        )
 
 
 def _signs_of_use(model: keras.Model, name: str) -> tuple[int, float]:

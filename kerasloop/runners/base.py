@@ -89,7 +89,6 @@ class Runner:
 
     engines: tuple[str, ...] = ()  # The first is the one that `jit_compile` stands for.
     step_arguments: tuple[str, ...] = ("data",)  # Those of Keras's own steps on this backend.
-    _may_use_keras_step = True
 
     def __init__(
         self,
@@ -234,6 +233,9 @@ class Runner:
         self.build(block)
         logger.info("%s runs on the %s engine.", self._method, self.engine)
 
+    def _choose_step(self, block: Block, index: int) -> None:
+        self._mixin.choose_step(self._method, block.spec, self._batch_at(block, index))
+
     # Helpers
 
     def _refresh(self, block: Block, index: int = 0) -> None:
@@ -242,8 +244,8 @@ class Runner:
             self._begin_traces(block.view(index, 1))
             self._traces = traces
         traces.drop_if_outdated()
-        if self._may_use_keras_step:
-            self._mixin.choose_step(self._method, block.spec, lambda: self._batch_at(block, index))
+        if not self._mixin.has_chosen_step(self._method, block.spec):
+            self._choose_step(block, index)
 
     def _measured(self, spec: BatchSpec, step: Callable[[], Any]) -> dict[str, Any]:
         """Calls or traces a step. Returns its logs, and any measures for the step record."""

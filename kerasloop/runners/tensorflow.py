@@ -51,7 +51,6 @@ class TensorFlowRunner(Runner):
     def __init__(self, mixin: MixinState, method: str, source: Source, **options: Any) -> None:
         super().__init__(mixin, method, source, **options)
         self._strategy = _tf.strategy_of(self._model)
-        self._may_use_keras_step = self._strategy is None
         self._device = attribute(_tf.eager_context(), "device_name")
         self._engine: str | None = None  # Not known before the first trace, unless it is eager.
         self._named: tuple[str, str] | None = None  # The engine that the user asks for, and how.
@@ -145,6 +144,13 @@ class TensorFlowRunner(Runner):
         self._read_options()  # A callback may have compiled the model again.
         if self._strategy:
             self.build(block)  # Metrics that no step has used yet cannot be made in a replica.
+
+    def _choose_step(self, block: Block, index: int) -> None:
+        """Replicas never run Keras's step. A `tf.function` shows its effects at its first call."""
+        watches = self._watches_effects and self.runs_python
+        with _tf.watching_operations(self._note) if watches else contextlib.nullcontext():
+            if not self._strategy:
+                super()._choose_step(block, index)
 
     def _start_block(self, batches: Batches, halts_on_nan: bool) -> Job:
         block, start, stop = batches

@@ -37,6 +37,9 @@ class Accumulation:
             self.variables[key] = made
         return self.variables[key]
 
+    def has_counted(self, names: list[str]) -> bool:
+        return any(owner.partition("/")[0] in names for owner, _, _ in self.variables)
+
     def apply(self, member: Member, by_term: dict[str, Gradients], counts: Logs) -> None:
         """Hands the gradients to the update's optimizer. Without `counts`, all batches weigh 1."""
         gradients, inner = dict(enumerate(summed(member, by_term))), members(member.optimizer)
@@ -90,7 +93,7 @@ class Accumulation:
 
 
 def _accumulated(member: Member, optimizer: keras.Optimizer) -> dict[int, Any]:
-    """Returns by a variable's place in the update its index in the optimizer, and any accumulator."""
+    """Returns by a variable's place in the update its index and accumulator in the optimizer."""
     pairs = zip(
         _keras.trained_variables(optimizer), _keras.accumulators(optimizer)[1], strict=False
     )

@@ -60,6 +60,7 @@ def evaluate(logs: UpdateLogs, names: list[str], shard: Shard, training: bool) -
     is_plain = not (has_mask or may_be_special(model, y))
     loss, outputs = (compute(), []) if is_plain else _by_output(model, shard, compute)
     terms, counts = _terms(model, loss, outputs, rows)
+    logged = {key: (terms.get(key, 0.0), n) for key, n in (counts or {MAIN: rows}).items()}
 
     def record(found: Any) -> Logs:
         values, y_pred = found
@@ -71,9 +72,9 @@ def evaluate(logs: UpdateLogs, names: list[str], shard: Shard, training: bool) -
     # The gradient of a loss without a reduction is that of its sum, which needs no weight.
     objective = loss if len(loss.shape) and not shard.is_copy else shard.weigh(loss)
     return Evaluation(
-        dict.fromkeys(names, objective),
-        ({key: (terms.get(key, 0.0), n) for key, n in (counts or {MAIN: rows}).items()}, y_pred),
-        record,
+        objectives=dict.fromkeys(names, objective),
+        outputs=(logged, y_pred),
+        record=record,
         counts=counts,
         terms={key: shard.weigh(term) for key, term in terms.items()} if len(counts) > 1 else None,
         sides=_sides(model, outputs),
@@ -88,15 +89,15 @@ def may_be_special(model: keras.Model, y: Any) -> bool:
             return keras.saving.get_registered_object(loss) is not None
         is_keras = all(f.__module__.startswith("keras.") for f in (loss, getattr(loss, "fn", loss)))
         ignores = _keras.loss_arguments(loss).get("ignore_class") is not None
-        return ignores or not is_keras or getattr(loss, "reduction", "").endswith("sample_weight")
+        weighs = getattr(loss, "reduction", None) == "mean_with_sample_weight"
+        return ignores or weighs or not is_keras
 
     has_gaps = tree.is_nested(y) and any(one is None for one in tree.flatten(y))
     return has_gaps or isinstance(y, Mapping) or any(map(may_count, tree.flatten(model.loss)))
 
 
-def suits_keras_step(model: keras.Model, read_batch: Callable[[], Any], training: bool) -> bool:
+def suits_keras_step(model: keras.Model, batch: Any, training: bool) -> bool:
     """Tells whether Keras's own step is right for such batches. If in doubt, it calls the loss."""
-    batch, found = read_batch(), []
     has_mask = any(
         getattr(layer, "mask_zero", isinstance(layer, keras.layers.Masking))
         or is_overridden(layer, "compute_mask")
@@ -104,6 +105,7 @@ def suits_keras_step(model: keras.Model, read_batch: Callable[[], Any], training
     )
     if not (has_mask or may_be_special(model, keras.utils.unpack_x_y_sample_weight(batch)[1])):
         return True
+    found = []
 
     def call(batch: Any) -> None:
         evaluation = evaluate(UpdateLogs(model), [], Shard(batch), training)
@@ -129,9 +131,7 @@ def watching(model: keras.Model, shard: Shard, outputs: list[Output]) -> context
         view = _keras.loss_with(compiled, stand_ins)
         total = view.call(_filled(y, keys), y_pred, _filled(sample_weight, keys))
         if all(output.term is None for output in outputs):
-            raise ValueError(
-                "The compiled loss needs labels, and the batch has them for no output."
-            )
+            raise ValueError("The compiled loss needs labels. The batch has them for no output.")
         return total
 
     def update(usual: Callable[..., Any], y: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -199,6 +199,7 @@ def _terms(model: keras.Model, loss: Any, outputs: list[Output], rows: Any) -> t
 
 
 def _sides(model: keras.Model, outputs: list[Output]) -> list[Any] | None:
+    """Returns those of an `Evaluation`."""
     unlabelled = tree.flatten([one.unlabelled for one in outputs if one.term is None])
     if not (unlabelled and (model.losses or is_overridden(model, "compute_loss"))):
         return [] if unlabelled else None

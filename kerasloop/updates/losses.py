@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
 
 from kerasloop import _keras, backend
+from kerasloop.backend.base import Shard
 from kerasloop.data.batch import Leaders
 from kerasloop.updates.variables import members
 from kerasloop.utils.checks import listed
@@ -91,7 +92,8 @@ class SharedLoss:
         self.regularizers = Regularizers({member.name: member.variables for member in penalized})
 
 
-class Evaluation(NamedTuple):
+@dataclasses.dataclass(kw_only=True)
+class Evaluation:
     """The result of a loss on one replica's rows."""
 
     objectives: Logs  # By update. Their sum over the replicas is the batch's loss.
@@ -166,6 +168,31 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
             f"Expected a string and a number, and received a {type(value).__name__}."
         )
     return (ops.sum if key == COUNT else ops.mean)(ops.cast(tensor, keras.config.floatx()))
+
+
+def counted(means: list[Any], count: Any, shard: Shard) -> tuple[list[Any], Logs]:
+    """Turns a replica's means over `count` values into its estimates of the batch's.
+
+    Also returns the counts. A mean of nothing becomes 0.
+    """
+    if count is None:
+        return means, {}
+    count = ops.stop_gradient(ops.cast(count, "float32"))
+    weight = backend.count_in_batch(shard, count)
+    # Among replicas, Keras's loss objects return such an estimate already.
+    factor = ops.divide_no_nan(weight if shard.counts else count, weight)
+    new = {id(one): ops.where(factor > 0, one * ops.cast(factor, one.dtype), 0) for one in means}
+    return [new[id(one)] for one in means], {MAIN: weight}
+
+
+def finite_if_empty(gradients: Any, count: Any) -> Any:
+    """A mean of nothing may have divided by 0."""
+
+    def finite(gradient: Any) -> Any:
+        dense = backend.dense_if_needed(gradient)
+        return ops.where(ops.logical_or(count > 0, ops.isfinite(dense)), dense, 0)
+
+    return keras.tree.map_structure(lambda one: None if one is None else finite(one), gradients)
 
 
 def gradients(

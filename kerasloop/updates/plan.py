@@ -108,10 +108,8 @@ class Planner:
                 try:
                     loss(batch, training) if loss else forward_pass(self._model, batch)
                 except Exception:  # A loss need not take a batch that it will never get.
-                    names = (name for name, its in self.identities.items() if its == identity)
-                    if not loss or any(
-                        wants(self._member(n, {}), batch) is not False for n in names
-                    ):
+                    own = (self._member(n, {}) for n, i in self.identities.items() if i == identity)
+                    if not loss or any(wants(member, batch) is not False for member in own):
                         raise
 
         with keeping_numbers(self._model):

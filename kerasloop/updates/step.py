@@ -260,13 +260,9 @@ class UpdateStep:
         with backend.losses_of(self._model, shard):
             record, objectives, counts, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
-        if shared.loss and counts:  # A mean of nothing may have divided by 0.
-            gradients = keras.tree.map_structure(functools.partial(_safe, counts[MAIN]), gradients)
-        if not any(losses.accumulates(member.optimizer) for member in shared.members):
-            counts = {}
-        elif not counts and any(
-            key[0].split("/")[0] in shared.names for key in self.accumulation.variables
-        ):
+        if shared.loss and counts:
+            gradients = losses.finite_if_empty(gradients, counts[MAIN])
+        if not counts and self.accumulation.has_counted(shared.names):
             counts = {MAIN: ops.cast(losses.rows_of(shard.data, None), "float32")}
         counts = {term: shard.weigh(n) if shard.is_copy else n for term, n in counts.items()}
         return self._meter.losses(objectives), gradients, counts, logs
@@ -300,22 +296,14 @@ class UpdateStep:
             return shard.weigh_logs(made.record(made.outputs))
 
     def _evaluate(self, shared: SharedLoss, shard: Shard, training: bool) -> Evaluation:
-        names = shared.names
+        names, identities = shared.names, self.planner.identities
         if shared.loss is None:
             return compiled.evaluate(self.logs, names, shard, training)
         result = shared.loss(shard.data, training)
-        values, extras = losses.custom_losses(result, names, self.planner.identities)
-        values, counts = shared.regularizers.added_to(values), {}
-        if COUNT in extras:
-            count = ops.stop_gradient(ops.cast(extras.pop(COUNT), "float32"))
-            counts[MAIN] = weight = backend.count_in_batch(shard, count)
-            own = weight if shard.counts else count  # A loss object has weighed its mean already.
-            shares = {id(loss): _share(loss, own, weight) for loss in values.values()}
-            values = {name: shares[id(loss)] for name, loss in values.items()}
-            extras = {key: _share(one, own, weight) for key, one in extras.items()}
-        first = next(
-            name for name, its in self.planner.identities.items() if its == shared.identity
-        )
+        values, extras = losses.custom_losses(result, names, identities)
+        values, count = shared.regularizers.added_to(values), extras.pop(COUNT, None)
+        entries, counts = losses.counted([*values.values(), *extras.values()], count, shard)
+        first = next(name for name in identities if identities[name] == shared.identity)
         terms = {name: (first, losses.first_entry(result, name)) for name in names}
         tracker = functools.partial(self.logs.tracker, writer=shared.identity)
         means = [tracker(f"{name}_loss", update=name, term=terms[name]) for name in values]
@@ -323,17 +311,15 @@ class UpdateStep:
         wanted = [member.is_wanted for member in shared.members] + [True] * len(extras)
 
         def record(outputs: Any) -> Logs:
-            found, counts = outputs
+            entries, counts = outputs
             weight = counts[MAIN] if counts else losses.rows_of(shard.data, self._leaders)
-            for mean, value, is_wanted in zip(means, found, wanted, strict=True):
+            for mean, value, is_wanted in zip(means, entries, wanted, strict=True):
                 _when(is_wanted, functools.partial(mean.update_state, value, weight), {})
             return {}
 
-        weighed = {id(loss): shard.weigh(loss) for loss in values.values()}
-        objectives = {name: weighed[id(loss)] for name, loss in values.items()}
-        return Evaluation(
-            objectives, ([*values.values(), *extras.values()], counts), record, counts
-        )
+        weighed = {id(loss): shard.weigh(loss) for loss in entries[: len(names)]}
+        own = {name: weighed[id(loss)] for name, loss in zip(names, entries, strict=False)}
+        return Evaluation(objectives=own, outputs=(entries, counts), record=record, counts=counts)
 
     def _final_logs(self, computed: Logs, plan: list[SharedLoss], replicas: Replicas) -> Logs:
         """Returns what `compute_metrics` returned, unless that is partial or out of date."""
@@ -350,18 +336,6 @@ def _asked(shared: SharedLoss, data: Any, replicas: Replicas) -> SharedLoss | No
     answers = ((m, replicas.any(functools.partial(wants, m), data)) for m in shared.members)
     members = [dataclasses.replace(m, is_wanted=one) for m, one in answers if one is not False]
     return dataclasses.replace(shared, members=members) if members else None
-
-
-def _share(mean: Any, count: Any, weight: Any) -> Any:
-    """Turns a replica's mean into its estimate of the batch's. A mean of nothing is 0."""
-    return ops.where(count > 0, mean * ops.cast(ops.divide_no_nan(count, weight), mean.dtype), 0)
-
-
-def _safe(count: Any, gradient: Any) -> Any:
-    if gradient is None:
-        return None
-    gradient = backend.dense_if_needed(gradient)
-    return ops.where(ops.logical_or(count > 0, ops.isfinite(gradient)), gradient, 0)
 
 
 def _without_trailing_none(data: Any) -> Any:

@@ -90,7 +90,7 @@ def test_the_validation_loss_does_not_depend_on_the_batch_size(kind):
     sizes = {"one": 1, "four": 4, "all": 16}
     sets = {"validation_data": dict.fromkeys(sizes, data), "validation_batch_size": sizes}
     logs = train(model, data, 4, epochs=1, **sets, **QUIET, engine="eager")
-    assert_close(logs, dict.fromkeys(logs, [(each * is_real).sum() / is_real.sum()]))
+    assert_close(logs, {key: [(each * is_real).sum() / is_real.sum()] for key in logs})
     assert len(logs) == 5
 
 

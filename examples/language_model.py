@@ -1,0 +1,82 @@
+"""DistilGPT2 with LoRA, fine-tuned on a mixture of Python's manual and Python's own code."""
+
+import argparse
+import inspect
+import pathlib
+from pydoc_data import topics
+
+import grain
+import keras
+import keras_hub
+import numpy as np
+
+import kerasloop
+
+BATCH_SIZE, ACCUMULATION, LENGTH = 4, 4, 24
+
+
+def corpora() -> dict[str, list[str]]:
+    """Returns the distinct lines of two texts that come with Python, in a fixed random order."""
+    texts = {"prose": "\n".join(topics.topics.values()), "code": inspect.getsource(argparse)}
+    found = {}
+    for name, text in texts.items():
+        lines = sorted({line.strip() for line in text.splitlines() if len(line.split()) > 2})
+        found[name] = np.random.default_rng(0).permutation(lines).tolist()
+    return found
+
+
+def perplexity_by_hand(task: keras_hub.models.CausalLM, lines: list[str]) -> float:
+    """Works in NumPy, on the predictions for the real tokens alone."""
+    x, targets, is_real = keras.tree.map_structure(
+        keras.ops.convert_to_numpy, task.preprocessor(lines)
+    )
+    logits = keras.ops.convert_to_numpy(task(x))[is_real].astype("float64")
+    chosen = logits[np.arange(len(logits)), targets[is_real]]
+    return float(np.exp(np.mean(np.logaddexp.reduce(logits, axis=-1) - chosen)))
+
+
+def main(
+    folder: pathlib.Path = pathlib.Path("runs/language_model"), updates: int = 40, held: int = 30
+) -> keras_hub.models.CausalLM:
+    keras.utils.set_random_seed(0)
+    task = keras_hub.models.GPT2CausalLM.from_preset("hf://distilbert/distilgpt2")
+    task.preprocessor.sequence_length = LENGTH  # Shorter lines are padded, and weigh 0 there.
+    task.backbone.enable_lora(rank=4)
+
+    lines = corpora()
+    sets = {name: (np.array(some[:held]),) for name, some in lines.items()}
+    parts = [grain.MapDataset.source(some[held:]).shuffle(0).repeat() for some in lines.values()]
+    mixture = grain.MapDataset.mix(parts, weights=[0.7, 0.3]).batch(BATCH_SIZE)
+
+    steps = updates * ACCUMULATION  # A schedule counts batches, and so does `max_steps`.
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - steps // 10, alpha=0.1, warmup_target=3e-3, warmup_steps=steps // 10
+    )
+    optimizer = keras.optimizers.AdamW(
+        rate, global_clipnorm=1.0, gradient_accumulation_steps=ACCUMULATION
+    )
+    # KerasHub's default loss divides by all positions. This one divides by the real tokens.
+    loss = keras.losses.SparseCategoricalCrossentropy(
+        from_logits=True, reduction="mean_with_sample_weight"
+    )
+    kerasloop.mix_in(task).compile(optimizer, loss, weighted_metrics=None)
+
+    history = task.fit_custom(
+        mixture,
+        batch_size=BATCH_SIZE,
+        steps_per_epoch=steps // 2,
+        max_steps=steps,
+        validation_data=sets,
+        checkpoint=kerasloop.Checkpoint(folder / "checkpoints", every_seconds=60),
+    )
+    task.backbone.save_lora_weights(folder / "adapter.lora.h5")
+
+    for name, some in lines.items():
+        first, last = np.exp(history.history[f"val_{name}_loss"])
+        by_hand = perplexity_by_hand(task, some[:held])
+        print(f"Perplexity on {name}: {first:.2f} halfway, {last:.2f} now, {by_hand:.2f} by hand")
+    return task
+
+
+if __name__ == "__main__":
+    main()
