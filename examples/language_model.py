@@ -25,11 +25,19 @@ def corpora() -> dict[str, list[str]]:
     return found
 
 
-def perplexity_by_hand(task: keras_hub.models.CausalLM, lines: list[str]) -> float:
+def tokenized(preprocessor: keras.Layer, lines: list[str]) -> tuple:
+    """Returns the inputs, the next tokens, and weights that are 0 where a line is padded."""
+    return keras.tree.map_structure(keras.ops.convert_to_numpy, preprocessor(lines))
+
+
+def shuffled(examples: tuple) -> grain.MapDataset:
+    rows = grain.MapDataset.range(len(examples[1])).shuffle(0).repeat()
+    return rows.map(lambda row: keras.tree.map_structure(lambda array: array[row], examples))
+
+
+def perplexity_by_hand(task: keras_hub.models.CausalLM, examples: tuple) -> float:
     """Works in NumPy, on the predictions for the real tokens alone."""
-    x, targets, is_real = keras.tree.map_structure(
-        keras.ops.convert_to_numpy, task.preprocessor(lines)
-    )
+    x, targets, is_real = examples
     logits = keras.ops.convert_to_numpy(task(x))[is_real].astype("float64")
     chosen = logits[np.arange(len(logits)), targets[is_real]]
     return float(np.exp(np.mean(np.logaddexp.reduce(logits, axis=-1) - chosen)))
@@ -40,12 +48,14 @@ def main(
 ) -> keras_hub.models.CausalLM:
     keras.utils.set_random_seed(0)
     task = keras_hub.models.GPT2CausalLM.from_preset("hf://distilbert/distilgpt2")
-    task.preprocessor.sequence_length = LENGTH  # Shorter lines are padded, and weigh 0 there.
     task.backbone.enable_lora(rank=4)
 
-    lines = corpora()
-    sets = {name: (np.array(some[:held]),) for name, some in lines.items()}
-    parts = [grain.MapDataset.source(some[held:]).shuffle(0).repeat() for some in lines.values()]
+    preprocessor, task.preprocessor = task.preprocessor, None  # Each line is tokenized only once.
+    preprocessor.sequence_length = LENGTH
+    sets, parts = {}, []
+    for name, lines in corpora().items():
+        sets[name] = tokenized(preprocessor, lines[:held])
+        parts.append(shuffled(tokenized(preprocessor, lines[held : held + 1000])))
     mixture = grain.MapDataset.mix(parts, weights=[0.7, 0.3]).batch(BATCH_SIZE)
 
     steps = updates * ACCUMULATION  # A schedule counts batches, and so does `max_steps`.
@@ -59,7 +69,7 @@ def main(
     loss = keras.losses.SparseCategoricalCrossentropy(
         from_logits=True, reduction="mean_with_sample_weight"
     )
-    kerasloop.mix_in(task).compile(optimizer, loss, weighted_metrics=None)
+    kerasloop.mix_in(task).compile(optimizer, loss)
 
     history = task.fit_custom(
         mixture,
@@ -71,9 +81,9 @@ def main(
     )
     task.backbone.save_lora_weights(folder / "adapter.lora.h5")
 
-    for name, some in lines.items():
+    for name, examples in sets.items():
         first, last = np.exp(history.history[f"val_{name}_loss"])
-        by_hand = perplexity_by_hand(task, some[:held])
+        by_hand = perplexity_by_hand(task, examples)
         print(f"Perplexity on {name}: {first:.2f} halfway, {last:.2f} now, {by_hand:.2f} by hand")
     return task
 

@@ -325,6 +325,20 @@ def adapted(folder, *callbacks, **options):
     return values(model.weights + model.optimizer.variables), history
 
 
+def by_tokens(folder, *callbacks, **options):
+    """Accumulates three batches. Two outputs ignore a class, and the second is first missing."""
+    keras.utils.set_random_seed(0)
+    x = keras.Input((3,))
+    hidden = layers.Dense(4, "tanh")(x)
+    model = kerasloop.mix_in(keras.Model(x, {k: layers.Dense(3, name=k)(hidden) for k in "ab"}))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
+    model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=3), loss)
+    labels = [{"a": [1, 0, 0, 2]}, {"a": [0, 0, 1, 0], "b": [2, 2, 1, 0]}, {"b": [0, 1, 0, 0]}]
+    batches = [(X[:4], {key: np.array(y) for key, y in one.items()}) for one in labels]
+    options = {"callbacks": callbacks, "checkpoint": folder, **EAGER, **options}
+    return outcome(model, model.fit_custom(lambda: batches, **options))
+
+
 def endless_grain():
     import grain
 

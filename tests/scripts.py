@@ -48,7 +48,8 @@ OPTIMIZERS = sorted(
 )
 # On TensorFlow, who splits a dataset's batches. On JAX, the kind of parallelism.
 REPLICAS = {"tensorflow": ["loop", "strategy"], "jax": ["data", "model"], "torch": [None]}[BACKEND]
-CLASSES, TOKENS, BIG_ID, EPOCHS = 3, 6, 20_000_001, 2
+CLASSES, TOKENS, BIG_ID, EPOCHS, IGNORED = 3, 6, 20_000_001, 2, 9
+COUNTS = {"ignore": {"ignore_class": IGNORED}, "weights": {"reduction": "mean_with_sample_weight"}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +63,12 @@ class Script:
     ballast: str | None = None  # A frozen weight that checkpoints share, "fixed" or "moving".
     policy: str = "float32"
     task: str = "regression"
+    counts: str | None = None  # One of `COUNTS`, which make the last output's loss a counted one.
     # The optimizer
     optimizer: str = "SGD"
     options: frozenset[str] = frozenset()
     clipping: str | None = None
+    initial_scale: float | None = None  # By default, one that soon overflows.
     # The data
     source: str = "arrays"
     container: str = "tuple"
@@ -73,6 +76,7 @@ class Script:
     batches: int = 12
     short_last: bool = False
     weights: str | None = None
+    unlabelled: bool = False  # Some batches of a stream label only one of two outputs.
     validates: bool = False
     bad: str | None = None
     bad_batch: int = 0
@@ -84,6 +88,7 @@ class Script:
     shrinks: bool = False  # After each update, if there is a dict of them.
     evaluates: bool = False  # After the training.
     zipped: bool = False  # With an update of its own, which `fit` could not feed.
+    picks: bool = False  # The first of a dict of updates has a `when`.
     record_steps: bool | str = False
     sweeps: bool = False  # With `find_learning_rate`, between two calls.
     replicas: str | None = None  # One of `REPLICAS`.
@@ -139,6 +144,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         sweeps=one_of(True, False),
         replicas=rarely(*REPLICAS),
         convolves=bool(rarely(True)),
+        picks=one_of(True, False),
     )
     return within_limits(script)
 
@@ -147,6 +153,16 @@ def within_limits(script):
     for needs in (what_the_backend_needs, what_fit_needs, what_the_backend_needs):
         script = dataclasses.replace(script, **needs(script))
     return script
+
+
+def with_counts(script, random):
+    """Gives a script a loss that divides by a count."""
+    counts, task = random.choice(list(COUNTS)), random.choice(["labels", "two outputs"])
+    weights = "sample" if counts == "weights" or script.weights else None
+    style = script.style.replace("custom step", "subclass")
+    changes = {"counts": counts, "task": task, "weights": weights, "style": style}
+    container = script.container.replace("dataclass", "nested")  # That needs a custom step.
+    return within_limits(dataclasses.replace(script, container=container, **changes))
 
 
 def like_one_device(script):
@@ -305,6 +321,10 @@ def arrays_of(script, batch_size=4, seed=0):
         parts[0][bad_row, 0] = float(script.bad)
     labels[bad_row] += 255 * (script.bad == "label" and not seed)
     weights = rng.uniform(0.5, 2, rows) if script.weights == "sample" else None
+    if script.counts:  # Rows that are padding, and a whole batch of them.
+        is_real = (rng.random(rows) < 0.7) & (np.arange(rows) // 4 != 2)
+        labels = labels if script.counts == "weights" else np.where(is_real, labels, IGNORED)
+        weights = weights * is_real if script.counts == "weights" else weights
     return parts, TASKS[script.task].targets(width, labels), weights
 
 
@@ -342,6 +362,9 @@ def data_of(script, batch_size=4, seed=0):
         keras.tree.map_structure(lambda array, at=at: array[at : at + batch_size], whole)
         for at in range(0, len(parts[0]), batch_size)
     ]
+    for at in range(0, len(batches), 3) if script.unlabelled else ():
+        x, (first, second), *rest = batches[at]
+        batches[at] = (x, (None, second) if at % 2 else (first, None), *rest)
     if script.source == "generator":
         return {"x": (batch for batch in itertools.cycle(batches)), "steps_per_epoch": len(batches)}
     makers = {"pydataset": Listed, "grain": grain.MapDataset.source, "loader": loader}
@@ -620,17 +643,22 @@ def zipped_loss(model, data, training):
     y_pred = model(x, training=training)
     model.compute_metrics(x, y, y_pred, weights)
     loss = ops.mean(model.compute_loss(x, y, y_pred, weights))
-    return loss * ops.cast(ops.mean(data["factors"]), loss.dtype)
+    loss = loss * ops.cast(ops.mean(data["factors"]), loss.dtype)
+    return loss if weights is None else {"loss": loss, "count": keras.tree.flatten(weights)[0]}
 
 
-def optimizer_of(script):
+def is_bodys_turn(model, data):
+    return ops.mean(ops.cast(keras.tree.flatten(data[1])[0], "float32")) > 0.7
+
+
+def optimizer_of(script, accumulation=2):
     def one(name):
         options, rate = script.options, 0.01
         if "schedule" in options:
             rate = keras.optimizers.schedules.ExponentialDecay(rate, 5, 0.8, staircase=True)
         arguments = {script.clipping: 0.5} if script.clipping else {}
         if "accumulation" in options:
-            arguments["gradient_accumulation_steps"] = 2
+            arguments["gradient_accumulation_steps"] = accumulation
         if "ema" in options:
             arguments |= {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 7}
         if "decay" in options:
@@ -642,15 +670,17 @@ def optimizer_of(script):
             return optimizer
         # It overflows within a few steps, falls, and grows again.
         start = 2.0**15 if script.policy == "mixed_float16" else 2.0**125
+        start = script.initial_scale or start
         return keras.optimizers.LossScaleOptimizer(optimizer, start, dynamic_growth_steps=2)
 
     after = shrink if script.shrinks else None
     if script.zipped:
         optimizer = scaled(one("Adam"))
-        return {"default": Update(optimizer, loss=zipped_loss, after=after, validate=False)}
+        return Update(optimizer, loss=zipped_loss, after=after, validate=False)
     if script.optimizer == "dict":
         key = "body" if script.style == "functional" else "trunk"
-        return {key: scaled(one("Adam")), "default": Update(scaled(one("SGD")), after=after)}
+        body = Update(scaled(one("Adam")), when=is_bodys_turn if script.picks else None)
+        return {key: body, "default": Update(scaled(one("SGD")), after=after)}
     if script.optimizer == "MultiOptimizer":
         choice = keras.optimizers.OptimizerMap(one("SGD"), {".*body.*": one("Adam")})
         return scaled(keras.optimizers.MultiOptimizer(choice))
@@ -664,6 +694,11 @@ def loop_of(script, model, **options):
     return functools.partial(model.fit_custom, **options)
 
 
-def compile_as(script, model, **options):
+def compile_as(script, model, accumulation=2, **options):
     task = TASKS[script.task].options()
-    model.compile(optimizer_of(script), steps_per_execution=script.stride, **task, **options)
+    if script.counts:
+        loss = keras.losses.SparseCategoricalCrossentropy(**COUNTS[script.counts])
+        task = task | {"loss": loss if script.task == "labels" else ["mse", loss]}
+    model.compile(
+        optimizer_of(script, accumulation), steps_per_execution=script.stride, **task, **options
+    )

@@ -36,6 +36,15 @@ def test_a_page_opens_with_an_example(page):
     assert "```python" in page.read_text().partition("\n## ")[0]
 
 
+def test_the_excerpts_of_the_language_model_are_those_of_the_script():
+    script = (ROOT / "examples/language_model.py").read_text()
+    lines = {line.partition("  #")[0].strip() for line in script.splitlines()}
+    page = (ROOT / "docs/language-models.md").read_text()
+    excerpts = "".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)).splitlines()
+    assert len(excerpts) > 20
+    assert [line for line in excerpts if line.strip() not in lines] == []
+
+
 def test_ci_calls_the_test_command_of_the_readme():
     command = re.search(r"^.*-m pytest.*$", PAGES[0].read_text(), re.MULTILINE)[0]
     assert command in (ROOT / ".ci/run").read_text().splitlines()

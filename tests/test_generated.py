@@ -1,4 +1,4 @@
-"""Drawn scripts: `fit_custom` beside `fit`, and a resume beside an unbroken run."""
+"""Drawn scripts: `fit_custom` beside `fit`, a resume beside an unbroken run, and accumulation."""
 
 import contextlib
 import dataclasses
@@ -13,9 +13,10 @@ import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, Calls, Crash, Kill, assert_close, compiled_for, user_warnings, values
-from hypothesis import given, note, seed
+from hypothesis import given, note, seed, settings
 from native import library
 from scripts import (
+    EXAMPLES,
     GENERATED,
     SEEDS,
     SOURCES,
@@ -32,6 +33,7 @@ from scripts import (
     model_of,
     scope_of,
     script_from,
+    with_counts,
     within_limits,
     zipped,
 )
@@ -389,6 +391,12 @@ def resume_from(random):
         script = within_limits(
             dataclasses.replace(script, options=script.options | {"accumulation"})
         )
+    if cause != "divergence" and random.random() < 0.3:
+        options = script.options | {"accumulation"}
+        script = with_counts(dataclasses.replace(script, options=options, bad=None), random)
+    is_listed = script.source in ("pydataset", "generator", "grain") and not script.zipped
+    if is_listed and script.task == "two outputs" and script.style != "custom step":
+        script = dataclasses.replace(script, unlabelled=True)
     hooks = [None, None, "on_epoch_begin", "on_epoch_end"]
     return (
         dataclasses.replace(script, ballast=random.choice([None, None, "fixed", "moving"])),
@@ -512,3 +520,53 @@ def compare_with_unbroken(script, stop, clock):
     else:  # A norm is NaN where a scaled loss overflows.
         assert_close(resumed.pop(), unbroken.pop(), tolerance=0, equal_nan=True)
     assert_close(resumed, unbroken, tolerance=0, equal_nan=script.bad == "nan")
+
+
+def accumulation_from(random):
+    """Leaves out all that tells two small batches from a large one on any loss."""
+    script = script_from(random, bad_values=[])
+    script = dataclasses.replace(
+        script,
+        extras=script.extras - {"batch norm", "dropout", "constraint"},
+        options=script.options - {"schedule"} | {"accumulation"},  # A schedule counts batches.
+        # On TensorFlow, Keras treats an embedding's sparse gradient otherwise than a dense one.
+        sequence=None if BACKEND == "tensorflow" else script.sequence,
+        policy="float32",
+        batches=12,
+        bad_batch=0,
+        stride=1,
+        picks=False,
+        initial_scale=256.0,
+    )
+    return like_one_device(with_counts(script, random)), random.choice([2, 3])
+
+
+def test_accumulated_batches_train_as_fit_does_on_large_ones():
+    def trained(script, method, steps, batch_size):
+        keras.utils.set_random_seed(0)
+        model, _ = model_of(script, method=method)
+        if method == "fit_custom" or script.optimizer == "dict":
+            kerasloop.mix_in(model)
+        compile_as(script, model, steps)
+        options = {"engine": script.engine, "record_steps": script.record_steps}
+        if method == "fit" and script.optimizer == "ScheduleFreeAdamW":  # A listed difference.
+            build(script, model)
+            model.optimizer.build(model.trainable_weights)
+        train = model.fit if method == "fit" else loop_of(script, model, **options)
+        arguments = data_of(dataclasses.replace(script, batches=48 // batch_size), batch_size)
+        train(**distributed(script, arguments), epochs=2, shuffle=False, verbose=0)
+        return values(model.trainable_weights)
+
+    @settings(GENERATED, max_examples=-(-EXAMPLES // 2))
+    @seed(SEEDS[0])
+    @given(drawn(accumulation_from, SEEDS[0]))
+    def check(case):
+        note(case)
+        script, steps = case
+        with scope_of(script):
+            actual = trained(script, "fit_custom", steps, 4)
+        expected = trained(dataclasses.replace(script, replicas=None), "fit", None, 4 * steps)
+        assert_close(actual, expected, tolerance=1e-4)
+        gc.collect()
+
+    check()

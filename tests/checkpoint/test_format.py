@@ -282,6 +282,18 @@ def test_format_6_resumes_from_a_shared_file(tmp_path):
 
 
 @only_on("tensorflow")
+@needs_keras("3.15")
+def test_format_7_resumes_the_counts_of_an_accumulation(tmp_path):
+    """Made by `runs.by_tokens(Checkpoint(folder, keep=1), max_steps=5)`. Never make it again."""
+    shutil.copytree(FIXTURES / "format-7", tmp_path, dirs_exist_ok=True)
+    calls = Calls()
+    with user_warnings() as warned:
+        result = runs.by_tokens(tmp_path, calls, epochs=2)
+    assert (len(calls.of("train_batch_end")), warned) == (1, [])
+    assert_close(result, runs.by_tokens(None, epochs=2), tolerance=1e-4)
+
+
+@only_on("tensorflow")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", runs.STORED_SOURCES)
 def test_format_1_resumes_each_source_as_it_was_read_then(tmp_path, name):
