@@ -127,8 +127,20 @@ def ignoring():
     labels = np.where(np.arange(23) % 8 > 4, 255, np.arange(23) % 3)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=255)
     model = kerasloop.mix_in(keras.Sequential([keras.Input((3,)), layers.Dense(3)]))
-    model.compile(SGD(0.5), loss)
-    return model, {"x": X, "y": labels, "batch_size": 8, "shuffle": False, "class_weight": {1: 2}}
+    update = Update(SGD(0.5, gradient_accumulation_steps=2), when=lambda _, data: has_zero(data[1]))
+    model.compile(update, loss)
+    return model, {"x": X, "y": labels, "batch_size": 4, "shuffle": False, "class_weight": {1: 2}}
+
+
+def has_zero(labels):
+    return keras.ops.any(labels == 0)
+
+
+def without_data():
+    def loss(model, data, training):
+        return keras.ops.mean((model(keras.ops.ones((1, 3))) - 1) ** 2)
+
+    return two_layers(optimizer=Update("sgd", loss=loss)), {"steps_per_epoch": 3}
 
 
 CASES = [
@@ -143,6 +155,7 @@ CASES = [
     zipped,
     eager,
     ignoring,
+    without_data,
 ]
 RECORDED = [uneven, clipped, accumulating, custom_losses, masked, summed]
 

@@ -114,14 +114,15 @@ def custom_losses(
     if not isinstance(result, Mapping):
         return dict.fromkeys(names, _scalar(result, names[0])), {}
     own = {name: _entry(result, name) for name in names}
-    extras = {}
+    sharing = (name for name, loss in update_names.items() if loss == update_names[names[0]])
+    extras, takes_plain_loss = {}, any(name not in result for name in sharing)
     for key, value in result.items():
         if key in update_names and update_names[key] != update_names[names[0]]:
             raise ValueError(
                 f"The loss of the update {names[0]!r} returned the entry {key!r}, which collides "
                 "with an update that has another loss."
             )
-        if key not in update_names and not (key == LOSS and id(value) in map(id, own.values())):
+        if key not in update_names and not (key == LOSS and takes_plain_loss):
             extras[key] = _loggable(value, key, names[0])
     scalars = {id(value): _scalar(value, name) for name, value in own.items()}
     return {name: scalars[id(value)] for name, value in own.items()}, extras

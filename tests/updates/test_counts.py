@@ -122,6 +122,19 @@ def test_accumulated_batches_give_the_update_of_one(kind, options, engine):
     assert_close(model, expected)
 
 
+def test_weights_may_come_and_go():
+    """A batch without weights counts all its positions."""
+    (x, y, weights), loss = padded(), KINDS["weights"]()
+    expected, model = network(), kerasloop.mix_in(network())
+    weights[:8] = 1
+    logs = large_batch(expected, (x, y, weights), sgd(), loss)
+    model.compile(sgd(2), loss)
+    history = model.fit_custom(
+        lambda: [(x[:8], y[:8]), (x[8:], y[8:], weights[8:])], epochs=3, **ON
+    )
+    assert_close((model, history.history), (expected, logs))
+
+
 def test_fit_keeps_its_own_step():
     models = network(), kerasloop.mix_in(network())
     for model in models:
@@ -130,6 +143,7 @@ def test_fit_keeps_its_own_step():
     assert_close(*models, tolerance=0)
 
 
+@pytest.mark.slow
 def test_a_mask_that_ends_before_the_loss_keeps_the_bits_of_fit():
     def trained(mix):
         keras.utils.set_random_seed(0)
@@ -164,6 +178,7 @@ def three_losses():
     return [crossentropy(ignore_class=0), crossentropy(ignore_class=0), crossentropy()]
 
 
+@pytest.mark.slow
 def test_each_output_and_each_regularizer_has_its_own_count():
     options = {"heads": 3, "kernel_regularizer": "l2"}
     expected, model, weights = network(**options), network(**options), [1, 2, 0.5]
@@ -254,6 +269,7 @@ def test_several_optimizers_and_a_count_of_ones_own(name, replicas):
         assert_close(found["val_twice"][-1], 2 * (found["val_loss"][-1] - penalty))
 
 
+@pytest.mark.slow
 def test_a_resume_in_the_middle_of_an_accumulation_is_exact(tmp_path):
     def run(**options):
         model = kerasloop.mix_in(network(heads=3))

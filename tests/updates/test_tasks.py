@@ -7,6 +7,7 @@ from helpers import (
     AUTO_ENGINE,
     BACKEND,
     ENGINES,
+    FIT_ENGINE,
     assert_close,
     only_on,
     portable,
@@ -55,12 +56,13 @@ def weights_of(model, *names):
 def test_a_batch_without_one_outputs_labels_trains_the_other(y, as_dict):
     model, whole = kerasloop.mix_in(heads(as_dict=as_dict)), heads()
     alone = keras.Model(whole.input, whole.output["a"])
-    alone.compile(optimizers.AdamW(0.1, weight_decay=0.5), "mse", metrics=["mae"])
+    options = {"metrics": ["mae"], "run_eagerly": BACKEND == "tensorflow"}
+    alone.compile(optimizers.AdamW(0.1, weight_decay=0.5), "mse", **options)
     logs = alone.fit(X, A, batch_size=4, epochs=2, **QUIET).history
     metrics = {"a": "mae", "b": "accuracy"}
     model.compile(optimizers.AdamW(0.1, weight_decay=0.5), losses(), metrics=metrics)
     with user_warnings() as warned:
-        found = model.fit_custom(X, y, batch_size=4, epochs=2, **QUIET).history
+        found = model.fit_custom(X, y, batch_size=4, epochs=2, **ON).history
     assert_close(found, {"loss": logs["loss"], "a_loss": logs["loss"], "a_mae": logs["mae"]})
     assert_close(model, whole)
     assert warned == []
@@ -113,13 +115,15 @@ def test_accumulation_keeps_what_an_earlier_batch_gave_and_moves_no_idle_head():
     assert_close(trained(2, None, "bc", "ac", "b", "a"), expected)
 
 
+@pytest.mark.slow
 def test_a_counted_output_may_first_have_labels_late_and_resume(tmp_path):
     def run(**options):
         model = kerasloop.mix_in(heads())
         counted = keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
         optimizer = optimizers.SGD(0.1, gradient_accumulation_steps=4)
         model.compile(optimizer, {"a": "mse", "b": counted})
-        return model, model.fit_custom(labelled("a", "ab", "a", "a"), **QUIET, **options)
+        data = labelled("a", "ab", "a", "a")
+        return model, model.fit_custom(data, engine=FIT_ENGINE, **QUIET, **options)
 
     expected = heads()
     counted = keras.losses.SparseCategoricalCrossentropy(ignore_class=0)
@@ -203,17 +207,47 @@ def for_task(key):
     return Update("adam", [key, "body"], loss, when=lambda model, data: key in data[1])
 
 
+@pytest.mark.slow
 def test_a_loss_never_sees_a_batch_of_another_nesting_and_its_logs_resume(tmp_path):
     def run(**options):
         model = kerasloop.mix_in(heads("ac"))
         model.compile({"a": for_task("a"), "c": for_task("c")})
-        return model, model.fit_custom(labelled("a", "c", "a", "a"), **QUIET, **options)
+        data = labelled("a", "c", "a", "a")
+        return model, model.fit_custom(data, engine=FIT_ENGINE, **QUIET, **options)
 
     model, history = run()
     assert [int(one.iterations) for one in model.optimizers.values()] == [3, 1]
     assert sorted(history.history) == ["a_bias", "a_loss", "c_bias", "c_loss", "loss"]
     run(checkpoint=tmp_path, max_steps=3)
     assert_close(run(checkpoint=tmp_path, epochs=1), (model, history), tolerance=0)
+
+
+def test_a_layer_is_built_by_a_loss_that_starts_late_but_not_by_one_for_other_batches():
+    class Lazy(kerasloop.CustomFitModel, keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.a, self.c, self.late = layers.Dense(1), layers.Dense(1), layers.Dense(1)
+            self.c.build((None, 3))
+
+    def update(name, key, when):
+        def loss(model, data, training):
+            return ops.mean((getattr(model, name)(data[0]) - data[1][key]) ** 2)
+
+        return Update("sgd", loss=loss, when=lambda model, data: when and key in data[1])
+
+    model = Lazy()
+    late = update("late", "a", False)
+    model.compile({"c": update("c", "c", True), "a": update("a", "a", True), "late": late})
+    model.fit_custom(labelled("a", "c", "a"), **ON)
+    assert [int(one.iterations) for one in model.optimizers.values()] == [1, 2, 0]
+
+
+def test_a_sweep_waits_for_the_batches_of_its_update():
+    options = {"batch_size": 1, "start": 1e-3, "stop": 0.1, "steps": 10, "verbose": 0}
+    sweep = kerasloop.find_learning_rate(
+        TwoHeads().with_updates(), TASKS, optimizer="first", **options
+    )
+    assert_close(sweep.losses[1:], 1 - np.cumsum(sweep.rates)[:-1], tolerance=1e-4)
 
 
 def test_a_callback_may_start_an_update_late():
@@ -255,16 +289,6 @@ def test_an_update_by_itself_needs_no_data(engine, tmp_path):
     means = [0.625, 0.625 / 16, 0.625 / 256]
     assert_close(history.history, {"default_loss": means, "loss": means})
     assert_close(model.evaluate_custom(steps=2, verbose=0, engine=engine)["loss"], 0.25**6)
-
-
-@only_on("tensorflow")
-@pytest.mark.slow
-def test_replicas_need_no_data():
-    with two_replicas().scope():
-        model = TwoHeads()
-        model.compile(Update(optimizers.SGD(0.5), loss=shrinking))
-    model.fit_custom(max_steps=3, verbose=0)
-    assert_close(values(model.weights), [0.125] * 2)
 
 
 class Halving(TwoHeads):
