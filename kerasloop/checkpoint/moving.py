@@ -1,6 +1,7 @@
 """What lets a run go on with other devices, batches or accumulation, or in a later phase."""
 
 import contextlib
+import copy
 import types
 import warnings
 from collections.abc import Iterator
@@ -64,7 +65,8 @@ class Phase:
             model.train_function = None
         known = {type(one).__name__: type(one) for one in innermost_optimizers(model)}
         with backend.outside_step(model):
-            for name, config in state["compiled"].items():
+            # A loss scaler takes its config apart, and a resume loads that twice.
+            for name, config in copy.deepcopy(state["compiled"]).items():
                 with contextlib.suppress(Exception):
                     arguments[name] = keras.saving.deserialize_keras_object(config, known)
             if state["compiled"]:

@@ -248,3 +248,18 @@ def test_a_loss_that_cannot_come_back_is_named(tmp_path):
 @pytest.mark.parametrize("action", [thaw, freeze])
 def test_a_trace_that_outlasts_such_a_change_does_so_after_a_resume(tmp_path, action):
     assert_resumes_exactly(tmp_path, [3, 5], action, "on_epoch_end", FIT_ENGINE)
+
+
+def test_a_loss_scaler_that_a_callback_compiled_comes_back(tmp_path):
+    def run(**options):
+        def recompile(epoch, logs):
+            if epoch == 0:
+                model.layers[0].trainable = False
+                model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")
+
+        model, callback = two_layers(), keras.callbacks.LambdaCallback(on_epoch_end=recompile)
+        model.fit_custom(*regression(12), 4, 2, callbacks=[callback], **EAGER, **options)
+        return values(model.weights + model.optimizer.variables)
+
+    run(checkpoint=tmp_path, max_steps=4)
+    assert_close(run(checkpoint=tmp_path), run(), tolerance=0)
