@@ -426,7 +426,8 @@ def weighed_by(layer, batch):
     """Gives a batch sample weights that depend on the layer's present weights."""
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
     factor = 1 + np.tanh(layer.kernel.numpy().sum()) / 2 if layer.built else 1
-    return x, y, keras.tree.map_structure(lambda part: np.full(len(part), factor, "float32"), y)
+    rows = next(len(part) for part in keras.tree.flatten(y) if part is not None)
+    return x, y, keras.tree.map_structure(lambda _: np.full(rows, factor, "float32"), y)
 
 
 def resumable_arguments(script, stop, before_read, body):
