@@ -130,9 +130,11 @@ class MixinState:
         return self.update_step.variables() if self.update_step else []
 
     def accumulated(self) -> dict[Any, keras.Variable]:
+        """Returns the state of an accumulation by counts. Keras's step would not keep it up."""
         return self.update_step.accumulation.variables if self.update_step else {}
 
     def state_dict(self) -> Any:
+        """Names the variables that the updates have made, which a resume must make first."""
         return self.updates().state_dict() if self.made_variables() else None
 
     def load_state_dict(self, state: Any) -> None:

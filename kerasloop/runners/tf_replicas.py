@@ -49,7 +49,7 @@ class StrategyReplicas(Replicas):
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
         return self._run(function, data, pads=True)
 
-    def any(self, condition: Callable[[Any], Any], data: Any) -> Any:
+    def holds(self, condition: Callable[[Any], Any], data: Any) -> Any:
         if not isinstance(data, Parts):
             return condition(data)
         answers = list[Any]()

@@ -174,7 +174,7 @@ def _loggable(value: Any, key: Any, name: str) -> Any:
 def counted(means: list[Any], count: Any, shard: Shard) -> tuple[list[Any], Logs]:
     """Turns a replica's means over `count` values into its estimates of the batch's.
 
-    Also returns the counts. A mean of nothing becomes 0.
+    A mean of nothing becomes 0. Also returns the counts, with the replica's own as `COUNT`.
     """
     if count is None:
         return means, {}
@@ -183,7 +183,7 @@ def counted(means: list[Any], count: Any, shard: Shard) -> tuple[list[Any], Logs
     # Among replicas, Keras's loss objects return such an estimate already.
     factor = ops.divide_no_nan(weight if shard.counts else count, weight)
     new = {id(one): ops.where(factor > 0, one * ops.cast(factor, one.dtype), 0) for one in means}
-    return [new[id(one)] for one in means], {MAIN: weight}
+    return [new[id(one)] for one in means], {MAIN: weight, COUNT: count}
 
 
 def finite_if_empty(gradients: Any, count: Any) -> Any:
@@ -218,18 +218,9 @@ def gradients(
     found, (objectives, outputs, counts) = backend.gradients(scaled, variables)
     by_update = {}
     for member in updates:
-        own = {
-            key: dict(enumerate(one)) for (name, key), one in found.items() if name == member.name
-        }
-        labelled, unlabelled = own.pop(0, {}), own.pop(1, {})
-        if (
-            made.sides is not None
-        ):  # What serves only unlabelled outputs is idle, regularized or not.
-            idle = {at for at in labelled if labelled[at] is None and unlabelled[at] is not None}
-            own = {
-                key: {at: g for at, g in one.items() if g is not None and at not in idle}
-                for key, one in own.items()
-            }
+        own = {key[1]: dict(enumerate(found[key])) for key in found if key[0] == member.name}
+        if made.sides is not None:
+            own = _without_idle(own)
         elif all(gradient is None for one in own.values() for gradient in one.values()):
             raise ValueError(
                 f"The loss of the update {member.name!r} gives no gradient to any of its "
@@ -237,6 +228,16 @@ def gradients(
             )
         by_update[member.name] = own
     return lambda: made.record(outputs), objectives, counts, by_update
+
+
+def _without_idle(by_term: dict[Any, Gradients]) -> dict[str, Gradients]:
+    """What serves only outputs without labels is idle, even if it has a regularizer."""
+    labelled, unlabelled = by_term.pop(0, {}), by_term.pop(1, {})  # Of the evaluation's `sides`.
+    idle = {at for at in labelled if labelled[at] is None and unlabelled[at] is not None}
+    return {
+        term: {at: one for at, one in found.items() if one is not None and at not in idle}
+        for term, found in by_term.items()
+    }
 
 
 def accumulates(optimizer: keras.Optimizer) -> bool:

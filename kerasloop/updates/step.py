@@ -53,7 +53,7 @@ class Replicas:
         count = backend.replica_count()
         return function(Shard(data, count, 1 / count))
 
-    def any(self, condition: Callable[[Any], Any], data: Any) -> Any:
+    def holds(self, condition: Callable[[Any], Any], data: Any) -> Any:
         """Tells whether the condition holds of the batch, or of any part that it came in."""
         return condition(data)
 
@@ -260,8 +260,8 @@ class UpdateStep:
         with backend.losses_of(self._model, shard):
             record, objectives, counts, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
-        if shared.loss and counts:
-            gradients = losses.finite_if_empty(gradients, counts[MAIN])
+        if COUNT in counts:
+            gradients = losses.finite_if_empty(gradients, counts.pop(COUNT))
         if not counts and self.accumulation.has_counted(shared.names):
             counts = {MAIN: ops.cast(losses.rows_of(shard.data, None), "float32")}
         counts = {term: shard.weigh(n) if shard.is_copy else n for term, n in counts.items()}
@@ -333,7 +333,7 @@ def _asked(shared: SharedLoss, data: Any, replicas: Replicas) -> SharedLoss | No
     """Returns it without the updates that surely do not want the batch, if any is left."""
     if not any(member.when for member in shared.members):
         return shared
-    answers = ((m, replicas.any(functools.partial(wants, m), data)) for m in shared.members)
+    answers = ((m, replicas.holds(functools.partial(wants, m), data)) for m in shared.members)
     members = [dataclasses.replace(m, is_wanted=one) for m, one in answers if one is not False]
     return dataclasses.replace(shared, members=members) if members else None
 

@@ -68,9 +68,8 @@ class Update:
         if self.optimizer is None:
             raise TypeError(error_message("optimizer", expected, optimizer))
         for field, given in {"loss": loss, "after": after, "when": when}.items():
-            if isinstance(given, keras.Loss) or not (
-                callable(given) or isinstance(given, str | None)
-            ):
+            is_function = callable(given) and not isinstance(given, keras.Loss)
+            if not (is_function or isinstance(given, str | None)):
                 arguments = ", ".join(["model", *FUNCTIONS[field]])
                 expected = f"a method of the model, its name, or a function `({arguments})`"
                 raise TypeError(error_message(field, expected, given))

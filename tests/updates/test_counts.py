@@ -20,8 +20,8 @@ import kerasloop
 from kerasloop import Update
 
 WORDS = 7
-# In batches of 4, the second has no token at all.
-LENGTHS = np.array([2, 3, 2, 2, 0, 0, 0, 0, 16, 16, 3, 16, 2, 3, 3, 9])
+# In batches of 4, the second has no token at all, and the first has none for a second replica.
+LENGTHS = np.array([2, 3, 0, 0, 0, 0, 0, 0, 16, 16, 3, 16, 2, 3, 3, 9])
 QUIET = {"verbose": 0, "shuffle": False}
 ON = {"engine": "eager" if BACKEND != "jax" else "xla", **QUIET}
 
