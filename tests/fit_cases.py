@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 from helpers import (
+    BACKEND,
     FIT_ENGINE,
     Calls,
     assert_close,
@@ -44,7 +45,9 @@ def masked():
     rng = np.random.default_rng(0)
     tokens = rng.permuted(rng.integers(1, 4, size=(22, 5)) * (np.arange(5) < 3), axis=1)
     stack = [layers.Embedding(4, 3, mask_zero=True), layers.Dense(4, "softmax")]
-    options = {"loss": "sparse_categorical_crossentropy", "weighted_metrics": ["accuracy"]}
+    # On JAX, `fit` drops the mask before training's metrics: a listed difference.
+    metrics = None if BACKEND == "jax" else ["accuracy"]
+    options = {"loss": "sparse_categorical_crossentropy", "weighted_metrics": metrics}
     return keras.Sequential(stack), options, {"x": tokens, "y": tokens}
 
 

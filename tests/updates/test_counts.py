@@ -94,6 +94,14 @@ def test_the_validation_loss_does_not_depend_on_the_batch_size(kind):
     assert len(logs) == 5
 
 
+def test_a_mask_reaches_the_metrics():
+    model, (x, y, is_real) = kerasloop.mix_in(network("mask")), padded()
+    model.compile(optimizers.SGD(0.0), crossentropy(), weighted_metrics=["accuracy"])
+    table, kernel, bias = values(model.weights)
+    is_right = (table[x] @ kernel + bias).argmax(-1) == y
+    assert_close(train(model, (x, y), 4, 1, **ON)["accuracy"], [is_right[is_real > 0].mean()])
+
+
 OPTIONS = {
     "plain": {},
     "clipping": {"global_clipnorm": 0.05, "weight_decay": 0.1},
