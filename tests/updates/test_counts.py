@@ -99,7 +99,8 @@ def test_a_mask_reaches_the_metrics():
     model.compile(optimizers.SGD(0.0), crossentropy(), weighted_metrics=["accuracy"])
     table, kernel, bias = values(model.weights)
     is_right = (table[x] @ kernel + bias).argmax(-1) == y
-    assert_close(train(model, (x, y), 4, 1, **ON)["accuracy"], [is_right[is_real > 0].mean()])
+    data = x, y, np.ones_like(is_real)  # Keras 3.11 applies a mask only beside weights.
+    assert_close(train(model, data, 4, 1, **ON)["accuracy"], [is_right[is_real > 0].mean()])
 
 
 OPTIONS = {
