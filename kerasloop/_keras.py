@@ -275,6 +275,8 @@ _set_global = Private("keras.src.backend.common.global_state:set_global_attribut
 state_module = Private("keras.src.backend.common.global_state:")
 READ_STATE = "get_global_attribute"
 READ_BY_LAYERS_AND_VARIABLES = ("current_call_ctx", "stateless_scope")
+random_module = Private(f"keras.src.backend.{keras.config.backend()}.random:")
+DRAW_SEED = "draw_seed"  # Each of its functions calls this one.
 
 
 def existing_global_seed_generator() -> keras.random.SeedGenerator | None:

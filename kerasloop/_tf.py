@@ -26,8 +26,6 @@ eager_context = Private("tensorflow.python.eager.context:context")
 Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
 _new_variable = Private("tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2")
 # Its functions get their seeds from `draw_seed`.
-random_module = Private("keras.src.backend.tensorflow.random:")
-DRAW_SEED = "draw_seed"
 # It sorts predictions into buckets for `AUC`, `Precision` and their like.
 metrics_module = Private("keras.src.metrics.metrics_utils:")
 FILL_BUCKETS = "_update_confusion_matrix_variables_optimized"

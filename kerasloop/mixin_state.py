@@ -92,7 +92,8 @@ class MixinState:
 
     def traces_of(self, method: str) -> Traces:
         model, name = self.model, method.replace("step", "function")
-        if getattr(model, name) is None:
+        # On PyTorch nothing is traced, and making it would wrap the model for `fit`'s workers.
+        if getattr(model, name) is None and keras.config.backend() != "torch":
             getattr(model, f"make_{name}")()
         function = getattr(model, name)  # Never called. It only shows when `fit` would trace again.
         if method not in self._traces or self._traces[method][0] is not function:

@@ -33,7 +33,7 @@ from keras.optimizers import SGD, Adam
 
 import kerasloop
 from kerasloop import Update
-from kerasloop.runners import tf_replicas
+from kerasloop.updates import replicas
 from kerasloop.utils.wrapping import patched
 
 X, Y = regression(23)
@@ -222,7 +222,7 @@ def resumable(strategy, folder, callbacks=(), **budget):
 
 def begun_as_released(strategy, folder):
     """In the three steps of the stored run, both replicas drew the same dropout masks."""
-    with patched(tf_replicas, _SEEDS_APART=0):
+    with patched(replicas, _SEEDS_APART=0):
         resumable(strategy, folder, max_steps=3)
     return resumable(strategy, folder)
 

@@ -25,8 +25,8 @@ LAYERS += ["diagnostics", "callbacks", "checkpoint", "arguments", "loop", "model
 LAYERS += ["replacing", "rate_finder", "kerasloop"]
 LIBRARY_USERS = {
     "tensorflow": r"_tf|.*/(tensorflow|tf_\w+)|data/tfdata|callbacks/tools",
-    "jax": r"(backend|runners)/jax(_step)?",
-    "torch": r"(backend|runners)/torch",
+    "jax": r"(backend|runners)/jax(_\w+)?",
+    "torch": r"(backend|runners)/torch(_workers)?",
 }
 
 

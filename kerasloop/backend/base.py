@@ -10,6 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from kerasloop import _keras
+
 # Computes scalars, each under a name and a label, and nested tensors that its caller wants back.
 Objectives = Callable[[], tuple[dict[tuple[str, Any], Any], Any]]
 Scalars = dict[str, Any]  # Of float32.
@@ -128,14 +130,14 @@ def replica_count() -> int:
     return 1
 
 
-def losses_of(model: keras.Model, shard: Shard) -> Context:
-    """Makes Keras's losses in this replica add up, by its fraction, to those of one device."""
+def sum_over_replicas(value: Any) -> Any:
+    """Waits for the other replicas, and returns the sum of what all give."""
+    return value
+
+
+def meeting_replicas(model: keras.Model) -> Context:
+    """Surrounds a loss in which that may be called."""
     return contextlib.nullcontext()
-
-
-def count_in_batch(shard: Shard, count: Any) -> Any:
-    """Returns the replica's fraction of what all count. A copy of the batch counts all of it."""
-    return count
 
 
 def untraceable(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -201,6 +203,16 @@ def wait_for(variables: Iterable[Any]) -> None:
     """Returns when their values have arrived. Until then, what was assigned stays in memory."""
 
 
+def is_spread(variable: keras.Variable) -> bool:
+    """Tells whether parts of it are only on other workers."""
+    return False
+
+
+def assigning_in_parts(variables: Iterable[Any]) -> Context:
+    """Returns a context in which an array goes from the host straight to each device's part."""
+    return contextlib.nullcontext()
+
+
 def host_view(variable: keras.Variable) -> np.ndarray:
     """Returns the value. On a CPU that is no copy, so let go of it before the next step."""
     raise NotImplementedError
@@ -240,6 +252,12 @@ def extra_variables(model: keras.Model) -> dict[str, Any]:
     return {}
 
 
+def replica_states(model: keras.Model) -> dict[str, Any]:
+    """Each replica has its own moving means, and Keras saves only the first one's."""
+    states = (w for layer in _keras.all_layers(model) for w in _keras.never_trained_weights(layer))
+    return {f"replica/{index}": weight for index, weight in enumerate(states)}
+
+
 def extra_state(model: keras.Model) -> dict[str, Any]:
     """Returns a copy of the model's state that is in no variable, as plain data."""
     return {}
@@ -270,6 +288,19 @@ def dense_if_needed(value: Any) -> Any:
 def to_components(value: Any) -> list[Any]:
     """Returns the dense arrays that a leaf is made of."""
     return [value]
+
+
+def as_plain(leaf: Any) -> Any:
+    """Returns a tensor in a form that a message can hold."""
+    return leaf
+
+
+def from_plain(plain: Any) -> Any:
+    return plain
+
+
+def rows_of(leaf: Any, start: int, stop: int) -> Any:
+    return leaf[start:stop]
 
 
 def as_pipeline(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -5,6 +5,7 @@ function, and assign its results back.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from kerasloop.backend.base import GradientScope, Objectives, Scalars, Scope
 from kerasloop.utils.checks import listed
 from kerasloop.utils.introspection import held_by
 from kerasloop.utils.nest import Structure, flatten, unflatten
+from kerasloop.utils.wrapping import wrapped
 
 Groups = list[list[keras.Variable]]
 
@@ -76,16 +78,41 @@ def wait_for(variables: Iterable[Any]) -> None:
     jax.block_until_ready([variable.value for variable in variables])
 
 
+def is_spread(variable: keras.Variable) -> bool:
+    return not (variable.value.is_fully_addressable or variable.value.is_fully_replicated)
+
+
+def assigning_in_parts(variables: Iterable[Any]) -> contextlib.ExitStack:
+    """Keras would put the whole on one device, and then compare it with every other worker's."""
+
+    def assign_parts(variable: Any, usual: Callable[[Any], Any], value: Any) -> Any:
+        array = np.asarray(value, variable.dtype)
+        return usual(
+            jax.make_array_from_callback(array.shape, variable.value.sharding, array.__getitem__)
+        )
+
+    stack = contextlib.ExitStack()
+    for variable in (one for one in variables if not one.value.is_fully_addressable):
+        stack.enter_context(
+            wrapped([variable], "assign", functools.partial(assign_parts, variable))
+        )
+    return stack
+
+
 def host_view(variable: keras.Variable) -> np.ndarray:
     value = variable.value  # It would keep any copy that NumPy asks for, so an alias is read.
+    if isinstance(value, np.ndarray):  # It was gathered from the workers.
+        return value
     shards = [shard.data for shard in value.addressable_shards]
     return np.asarray(jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards))
 
 
 def checksum(variable: keras.Variable) -> int:
-    if all(device.platform == "cpu" for device in variable.value.devices()):  # NumPy is quicker.
+    # NumPy is quicker on a CPU. And the chief may be asked alone.
+    is_local = getattr(value := variable.value, "is_fully_addressable", False)
+    if not is_local or all(device.platform == "cpu" for device in value.devices()):
         return base.array_checksum(host_view(variable))
-    return device_checksum(variable.value)
+    return device_checksum(value)
 
 
 def device_checksum(value: jax.Array) -> int:

@@ -9,14 +9,19 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import ops
 
 from kerasloop import _keras, _tf
-from kerasloop.backend.base import Context, Objectives, Scalars, Scope, Shard, array_checksum
-from kerasloop.utils.checks import warn
+from kerasloop.backend.base import (
+    Context,
+    Objectives,
+    Scalars,
+    Scope,
+    array_checksum,
+    replica_states,
+)
 from kerasloop.utils.introspection import held_by
 from kerasloop.utils.nest import flatten, unflatten
-from kerasloop.utils.wrapping import attribute, wrapped, wrapped_in_thread
+from kerasloop.utils.wrapping import attribute, wrapped
 
 _PROBE = "kerasloop_probe"  # A name scope.
 
@@ -184,9 +189,7 @@ def extra_variables(model: keras.Model) -> dict[str, Any]:
     layers = _keras.all_layers(model)
     found = {f"attribute/{index}": v for index, v in enumerate(held_by(layers, tf.Variable))}
     if model.distribute_strategy.num_replicas_in_sync > 1:
-        # Each replica has its own moving means, and Keras saves only the first one's.
-        states = (weight for layer in layers for weight in _keras.never_trained_weights(layer))
-        found |= {f"replica/{index}": weight for index, weight in enumerate(states)}
+        found |= replica_states(model)
     return found
 
 
@@ -214,6 +217,36 @@ def dense_if_needed(value: Any) -> Any:
 
 def to_components(value: Any) -> list[Any]:
     return tf.nest.flatten(value, expand_composites=True)
+
+
+def as_plain(leaf: Any) -> Any:
+    if isinstance(leaf, tf.SparseTensor):
+        return "sparse", *map(as_plain, (leaf.indices, leaf.values, leaf.dense_shape))
+    if isinstance(leaf, tf.RaggedTensor):
+        return "ragged", as_plain(leaf.values), as_plain(leaf.row_splits), leaf.shape[1]
+    return "dense", leaf.numpy(), leaf.dtype.name
+
+
+def from_plain(plain: Any) -> Any:
+    kind, *parts = plain
+    if kind == "dense":
+        return tf.constant(*parts)
+    if kind == "sparse":
+        return tf.SparseTensor(*map(from_plain, parts))
+    values, splits, length = from_plain(parts[0]), from_plain(parts[1]), parts[2]
+    if length is None:
+        return tf.RaggedTensor.from_row_splits(values, splits)
+    rows = tf.size(splits, splits.dtype) - 1
+    return tf.RaggedTensor.from_uniform_row_length(values, tf.cast(length, splits.dtype), rows)
+
+
+def rows_of(leaf: Any, start: int, stop: int) -> Any:
+    if not isinstance(leaf, tf.SparseTensor):
+        return leaf[start:stop]
+    size = tf.concat([[stop - start], leaf.dense_shape[1:]], axis=0)
+    part = tf.sparse.slice(leaf, [start] + [0] * (leaf.shape.rank - 1), size)
+    part.set_shape([stop - start, *leaf.shape[1:]])
+    return part
 
 
 def as_pipeline(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -246,35 +279,13 @@ def random_state() -> Any:
     return None if attribute(context, "_seed") is None else attribute(context, "_rng").getstate()
 
 
-# Keras divides a mean by the number of replicas, which is right only if all count as many values.
-# It leaves a sum or a single number as it is. Below, each becomes the replica's estimate of the
-# batch's loss, so that the estimates add up to that loss when each is weighed by its fraction.
+def sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
+    return tf.distribute.get_replica_context().all_reduce("SUM", value)
 
 
-@contextlib.contextmanager
-def losses_of(model: keras.Model, shard: Shard) -> Iterator[None]:
-    if shard.replicas == 1:
-        yield
-        return
-    _warn_of_differences(model)
+def meeting_replicas(model: keras.Model) -> Context:
     meeting = functools.partial(_keeping_added_losses, model)
-    stand_ins: dict[str, Any] = {
-        _keras.REDUCE_LOSS: functools.partial(_reduced, shard, current_trace()),
-        _keras.SCALE_LOSS: lambda _, value: value * shard.loss_scale,
-        _keras.UNSCALE_LOSS: lambda _, value: value / shard.loss_scale,
-    }
-    with contextlib.ExitStack() as stack:
-        for name, stand_in in stand_ins.items():  # Each replica has a thread of its own.
-            stack.enter_context(wrapped_in_thread(_keras.losses_module.target, name, stand_in))
-        stack.enter_context(wrapped([tf.distribute.get_replica_context()], "merge_call", meeting))
-        yield
-
-
-def count_in_batch(shard: Shard, count: tf.Tensor) -> tf.Tensor:
-    if shard.replicas == 1 or shard.is_copy:
-        return count
-    own = tf.zeros_like(count) if shard.is_empty else count
-    return shard.weigh(tf.distribute.get_replica_context().all_reduce("SUM", own))
+    return wrapped([tf.distribute.get_replica_context()], "merge_call", meeting)
 
 
 def _keeping_added_losses(model: keras.Model, merge_call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -285,51 +296,3 @@ def _keeping_added_losses(model: keras.Model, merge_call: Any, *args: Any, **kwa
     for losses, copy in zip(lists, copies, strict=True):
         losses[:] = copy
     return result
-
-
-def _warn_of_differences(model: keras.Model) -> None:
-    """Warns of the built-in losses that depend on how a batch is split, and do not show it."""
-    for loss in keras.tree.flatten(_keras.loss_as_given(model)[0]):
-        loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-        if isinstance(loss, keras.losses.Circle) or loss is keras.losses.circle:
-            warn(
-                "The circle loss compares each row only with those of its own replica, so training "
-                "differs from that on one device."
-            )
-    is_regularized = any(layer.activity_regularizer for layer in _keras.all_layers(model))
-    if is_regularized and not _keras.AVERAGES_ACTIVITY:
-        warn(
-            "Before Keras 3.14, an activity regularizer is weaker among replicas than on one "
-            "device, by their number. Upgrade Keras."
-        )
-
-
-def _reduced(
-    shard: Shard,
-    trace: tf.Graph,
-    usual: Callable[..., Any],
-    values: Any,
-    sample_weight: Any = None,
-    mask: Any = None,
-    reduction: str | None = "sum_over_batch_size",
-    dtype: Any = None,
-) -> Any:
-    loss = usual(values, sample_weight, mask, reduction, dtype)
-    is_single = ops.convert_to_tensor(values).shape.rank == 0
-    if is_single and not shard.is_copy:
-        warn(
-            "A loss gives one number for all its rows, so the batch's loss is the mean of the "
-            "replicas'. Unless that number is itself a mean over the rows, training differs from "
-            "that on one device. Return a value for each row: for Dice and Tversky, pass `axis`."
-        )
-    if reduction in (None, "none") or (is_single and sample_weight is None and mask is None):
-        return loss * shard.loss_scale
-    loss = ops.sum(loss)  # Keras does not reduce an empty vector.
-    if reduction == "sum":
-        fraction = ops.cast(1 if shard.is_copy else shard.fraction, loss.dtype)
-        return shard.loss_scale * ops.divide_no_nan(loss, fraction)
-    count = _keras.loss_count(values, sample_weight, mask, reduction)
-    if count is None or current_trace() is not trace:  # Replicas cannot meet inside a branch.
-        return loss
-    shard.counts.append(count)
-    return loss * ops.cast(ops.divide_no_nan(count, count_in_batch(shard, count)), loss.dtype)

@@ -1,5 +1,6 @@
 """The functions of `base.py` on PyTorch, which keeps some state outside Keras's variables."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,17 +10,36 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
 
 from kerasloop import _keras
-from kerasloop.backend.base import GradientScope, Objectives, Scope, array_checksum, crc_of, folded
+from kerasloop.backend.base import (
+    GradientScope,
+    Objectives,
+    Scope,
+    array_checksum,
+    crc_of,
+    folded,
+    replica_states,
+)
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import held_by, is_overridden
+from kerasloop.utils.wrapping import wrapped
 
 _GRADIENTS = "gradients"
 _MOST_ON_DEVICE = 16_384  # The snapshot of more numbers waits on the host.
+_BUCKET_BYTES = 25 << 20  # As in `DistributedDataParallel`.
 
 untraceable = torch.compiler.disable
+
+
+def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Among workers, `fit` averages only the gradients of what goes through its wrapper."""
+    if not isinstance(getattr(model, "ddp_model", None), DistributedDataParallel):
+        return step(*args, **kwargs)
+    with averaging_gradients(model, 1 / torch.distributed.get_world_size()):
+        return step(*args, **kwargs)
 
 
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -70,6 +90,73 @@ def _backward(objective: torch.Tensor, inputs: list[torch.Tensor], **options: bo
 def apply(optimizer: keras.Optimizer, gradients: Any, variables: Any) -> None:
     with torch.no_grad():
         optimizer.apply(gradients, variables)
+
+
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@untraceable
+def sums_over_workers(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Adds them up in buckets. One travels while the next is filled."""
+    buckets: dict[Any, list[int]] = {}
+    filled: collections.Counter[torch.dtype] = collections.Counter()
+    for place, tensor in enumerate(tensors):
+        buckets.setdefault((tensor.dtype, filled[tensor.dtype] // _BUCKET_BYTES), []).append(place)
+        filled[tensor.dtype] += tensor.numel() * tensor.element_size()
+    sums, sending = dict[int, Any](), []
+    for places in buckets.values():
+        flat = [tensors[place].detach().to_dense().reshape(-1) for place in places]
+        sending.append(torch.distributed.all_reduce(bucket := torch.cat(flat), async_op=True))
+        sums.update(zip(places, bucket.split(list(map(len, flat))), strict=True))
+    for work in sending:
+        work.wait()
+    return [sums[place].view(tensor.shape) for place, tensor in enumerate(tensors)]
+
+
+def sum_over_replicas(value: torch.Tensor) -> torch.Tensor:
+    return sums_over_workers([value])[0]
+
+
+def summed_gradients(gradients: list[Any], like: list[Any], sends: bool = True) -> list[Any]:
+    """Returns their sums, or unless it `sends`, their terms. What no worker has stays None."""
+    pairs = zip(gradients, like, strict=True)
+    own = [torch.zeros_like(tensor) if one is None else one for one, tensor in pairs]
+    has = keras.ops.convert_to_tensor([one is not None for one in gradients], "float32")
+    *sums, counts = sums_over_workers([*own * sends, has])
+    found = zip(gradients, sums or own, counts, strict=True)
+    return [total if one is not None or count else None for one, total, count in found]
+
+
+@untraceable
+def averaging_gradients(model: keras.Model, fraction: float) -> contextlib.ExitStack:
+    """Makes each backward pass give the model's parameters the workers' weighted mean."""
+
+    def mean(gradients: list[Any], like: list[Any]) -> list[Any]:
+        return summed_gradients([None if g is None else g * fraction for g in gradients], like)
+
+    @untraceable
+    def backward(usual: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        usual(*args, **kwargs)
+        trained = [one for one in model.parameters() if one.requires_grad]
+        for parameter, total in zip(trained, mean([p.grad for p in trained], trained), strict=True):
+            parameter.grad = total
+
+    @untraceable
+    def grad(
+        usual: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **options: Any
+    ) -> Any:
+        inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+        found = usual(outputs, inputs, *args, **options)
+        is_final = all(isinstance(one, torch.nn.Parameter) for one in inputs)
+        return (
+            tuple(mean([*found], inputs)) if is_final and not options.get("create_graph") else found
+        )
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(wrapped([torch.autograd], "backward", backward))
+    stack.enter_context(wrapped([torch.autograd], "grad", grad))
+    return stack
 
 
 def squared_norms(tensors: list[Any]) -> list[Any]:
@@ -160,7 +247,7 @@ def extra_variables(model: keras.Model) -> dict[str, Any]:
     return {
         f"buffer/{index}": TorchVariable(functools.partial(getattr, *place))
         for index, place in enumerate(places)
-    }
+    } | (replica_states(model) if has_process_group() else {})
 
 
 def extra_state(model: keras.Model) -> dict[str, Any]:

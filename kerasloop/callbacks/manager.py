@@ -22,7 +22,7 @@ _callbacks = keras.callbacks
 _WRITERS = (
     _callbacks.CSVLogger,
     _callbacks.ModelCheckpoint,
-    _keras.OrbaxCheckpoint,
+    *[_keras.OrbaxCheckpoint] * (keras.config.backend() != "jax"),  # There it needs every worker.
     _callbacks.ProgbarLogger,
     _callbacks.RemoteMonitor,
     _callbacks.TensorBoard,

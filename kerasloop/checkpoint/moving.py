@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerasloop import _keras, backend
-from kerasloop.data.feed import Cluster
+from kerasloop.data.cluster import Cluster
 from kerasloop.mixin_state import MixinState
 from kerasloop.updates.variables import changed_since, innermost_optimizers, numbers_of
 from kerasloop.utils.codec import State
@@ -25,13 +25,35 @@ def own_state(saved: State, cluster: Cluster) -> State:
     own = workers[min(cluster.rank, len(workers) - 1)]
     if (saved["replicas"], len(workers)) == (cluster.replicas, cluster.size):
         return own
+    for steps in (
+        [own["training"], *own["validation"].values()] if len(workers) != cluster.size else ()
+    ):
+        _forget_batches(steps["data"])
     variables = {}
     for key, (first, *_) in workers[0]["variables"].items():
-        variables[key] = [first] * len(cluster.local_replicas)
-        if key.startswith(("metric/", "ordered-metric/")):
+        if key.startswith(("waiting/", "accumulated/")):
+            first = np.mean([worker["variables"][key][0] for worker in workers], axis=0)
+        variables[key] = [first] * max(len(cluster.local_replicas), 1)
+        # On JAX, all replicas share each metric.
+        if key.startswith(("metric/", "ordered-metric/")) and saved["backend"] != "jax":
             total = sum(value for worker in workers for value in worker["variables"][key])
             variables[key] = [np.zeros_like(first) if n else total for n in cluster.local_replicas]
     return own | {"variables": variables}
+
+
+def _forget_batches(state: State) -> None:
+    """A worker's share will be another, so its batches prove nothing."""
+    state.update(fingerprint=None, next_fingerprint=None, first_fingerprints=None)
+    for member in state["members"].values():
+        _forget_batches(member)
+
+
+def sharing_change(saved: State, now: State) -> tuple[bool, bool]:
+    """Tells whether the data has another number of shares, and whether its place is then lost."""
+    before, has_mark = saved["data"], saved["training"]["data"]["mark"] is not None
+    is_reshared = before.get("shares") != now.get("shares")
+    keeps_place = "batches" in now and now["batches"] == before.get("batches") and not has_mark
+    return is_reshared, is_reshared and not keeps_place
 
 
 def batch_sizes(signature: State) -> Any:

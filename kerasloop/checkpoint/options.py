@@ -23,7 +23,8 @@ from kerasloop.checkpoint.parts import (
 )
 from kerasloop.checkpoint.store import Store
 from kerasloop.checkpoint.weights import HostCopy, Weights, fill_places
-from kerasloop.data.feed import Cluster
+from kerasloop.data.cluster import Cluster
+from kerasloop.updates.variables import weights_and_optimizer_state
 from kerasloop.utils import checks
 from kerasloop.utils.checks import error_message, warn
 from kerasloop.utils.codec import State
@@ -143,6 +144,7 @@ class Checkpointer:
         self.saved: State = {}  # By part, the state that `open` found.
         self._options = options
         self._cluster = cluster
+        self._model = model
         self._shared = shared
         self._own = own
         self._store = Store(options.directory, options.keep)
@@ -219,7 +221,8 @@ class Checkpointer:
 
     def _host_copy(self) -> HostCopy | None:
         copies: list[HostCopy] = []
-        self._cluster.broadcast(lambda: copies.append(self._weights.copy()))
+        with self._cluster.on_chiefs_host(weights_and_optimizer_state(self._model)):
+            self._cluster.broadcast(lambda: copies.append(self._weights.copy()))
         return copies.pop() if copies else None
 
     def _own_state(self) -> State:

@@ -23,6 +23,7 @@ from kerasloop.runners.base import Effects, Runner
 from kerasloop.updates.group import OptimizerGroup
 from kerasloop.updates.variables import (
     GLOBAL_SEED,
+    accumulators,
     attribute_optimizers,
     build_for_indices,
     untracked_variables,
@@ -103,7 +104,8 @@ class StepVariables:
         if not self._has_warned:
             self._has_warned = True
             self._warn_of_unsaved(self._effects(self._held()))
-        return {key: list(map(np.asarray, backend.copies(v))) for key, v in self.by_key().items()}
+        variables = self.by_key() | self._runner.own_accumulators()
+        return {key: list(map(np.asarray, backend.copies(v))) for key, v in variables.items()}
 
     def load_state_dict(self, state: State) -> None:
         if f"seed/{GLOBAL_SEED}" in state:
@@ -147,7 +149,8 @@ class StepVariables:
         return self._runner.effects([*weights, *held.values()])
 
     def _targets(self) -> dict[str, Any]:
-        return self.by_key() | variables_of_version_1(self._mixin.metrics())
+        older = variables_of_version_1(self._mixin.metrics())
+        return self.by_key() | accumulators(self._mixin.model) | older
 
 
 class Attributes:

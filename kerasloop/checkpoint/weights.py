@@ -82,6 +82,10 @@ class Weights:
         return HostCopy(groups, [*arrays.values()], state, [*map(on_host, model.trainable_weights)])
 
     def load(self, saved: Saved, with_optimizers: bool) -> None:
+        with backend.assigning_in_parts(weights_and_optimizer_state(self._model)):
+            self._load(saved, with_optimizers)
+
+    def _load(self, saved: Saved, with_optimizers: bool) -> None:
         model, state = self._model, saved.state["extra_weights"]
         left_out = [] if with_optimizers else attribute_optimizers(model)
         if not state["shared"]:
@@ -94,8 +98,11 @@ class Weights:
         for index, value in state["altered"].items():
             weights[index].assign(read(value))
             backend.wait_for([weights[index]])
-        places = state["shared"].items()
-        self._shared = {id(weights[i]): (backend.checksum(weights[i]), at) for i, at in places}
+        self._shared = {}
+        for weight, place in ((weights[index], place) for index, place in state["shared"].items()):
+            is_spread = backend.is_spread(weight)
+            found = backend.array_checksum(read(place)) if is_spread else backend.checksum(weight)
+            self._shared[id(weight)] = found, place
 
     def put_places(self, callbacks: State) -> None:
         """The best weights of `EarlyStopping` hold the frozen ones too."""

@@ -42,6 +42,7 @@ class BatchSpec:
     dtypes: tuple[Any, ...]  # Only a leaf with one of NumPy's is copied into a block.
     most_batches: int = MAX_BLOCK_STEPS  # Fewer if no more can come in a row, to save padding.
     leaders: Leaders | None = None
+    fraction: float | None = None  # Of the rows on all workers, if it is only this one's part.
 
     @classmethod
     def of(cls, structure: Structure, leaves: list[Any]) -> "BatchSpec":
@@ -226,7 +227,7 @@ def joined_parts(parts: Sequence[Block], total_rows: int = 0) -> Block:
     """Returns a block of `Parts`. Only the feed knows their total, just before a step."""
     totals = np.full(parts[0].size, total_rows, np.int64)
     first = Block(BatchSpec(LEAF, ((),), (totals.dtype,)), [totals], len(totals))
-    return joined(Parts, None, [first, *parts])
+    return joined(Parts, None, [first, *parts], leaders=parts[0].spec.leaders)
 
 
 # Transforms

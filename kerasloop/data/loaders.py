@@ -26,7 +26,13 @@ _dataset_of_this_worker: Any = None
 class PyDatasetStream(Stream):
     """A `PyDataset`. It is read by index, so its batches can be shuffled."""
 
+    auto_shards = "batches"
+
     def __init__(self, reading: Reading, data: Any) -> None:
+        cluster = reading.cluster
+        self._share, self._shares = (
+            (cluster.share, cluster.shares) if cluster.auto_shards else (0, 1)
+        )
         super().__init__(reading, data)
         self.reads_in_background = data.workers > 1 and not data.use_multiprocessing
         self.order = Order(bool(reading.shuffle) and not self.endless)
@@ -37,7 +43,7 @@ class PyDatasetStream(Stream):
 
     def jump(self, passes: int, index: int, mark: State) -> None:
         super().jump(passes, index, mark)
-        self.drained |= self.index == self.data.num_batches
+        self.drained |= self.index == self._measure()[0]
 
     def skim(self, limit: float) -> None:
         self._current_iterator()  # Calls the hook, and reads nothing.
@@ -47,17 +53,18 @@ class PyDatasetStream(Stream):
 
     def _measure(self) -> tuple[int | None, bool]:
         length = self.data.num_batches
-        return length, length is None
+        return length and len(range(self._share, length, self._shares)), length is None
 
     def _open(self) -> Iterator[Any]:
-        self.length = self.data.num_batches  # The dataset's hooks may have changed it.
+        self.length = self._measure()[0]  # The dataset's hooks may have changed it.
+        count, first = self.data.num_batches, self._share + self.index * self._shares
         indices: Iterable[int]
         if self.length is None:
-            indices = itertools.count(self.index)
+            indices = itertools.count(first, self._shares)
         elif self.order.seed is None:
-            indices = range(self.index, self.length)
+            indices = range(first, count, self._shares)
         else:
-            indices = self.order.of_pass(self.length, self.passes)[self.index :].tolist()
+            indices = self.order.of_pass(count, self.passes)[first :: self._shares].tolist()
         workers = self.data.workers
         if workers > 1 or (workers and self.data.use_multiprocessing):
             return _from_workers(self.data, iter(indices))

@@ -102,7 +102,7 @@ def _open(reading: Reading, parts: _Parts, readers: dict[int, str]) -> Source | 
     if isinstance(data, Zip):
         return _open_zip(reading, data, readers)
     stream = _stream_class(data)(reading, data)
-    if stream.length == 0 and not stream.is_distributed:
+    if stream.length == 0 and not stream.is_distributed and reading.cluster.size == 1:
         raise ValueError(f"Cannot use {name}: it is empty, with a length of 0.")
     if stream.is_distributed and reading.place:
         raise TypeError(

@@ -50,6 +50,8 @@ class StreamSource(Source):
         reading, self._stream = stream.reading, stream
         self.length, self.endless, self.restarts = stream.length, stream.endless, stream.restarts
         self.shapes_vary, self.is_distributed = stream.shapes_vary, stream.is_distributed
+        self.order, self.is_alike = stream.order, stream.auto_shards == "rows"
+        self.obeys_auto_shard = stream.auto_shards == "batches"
         self._folder = reading.folder
         self._randomness = SourceRandomness(reading.place or reading.name * reading.is_validation)
         self._drawn: collections.deque[Drawn] = collections.deque()
@@ -228,7 +230,7 @@ class StreamSource(Source):
         self._had_batches, self._pass_had_batches = True, self._stream.index > 0
         self.generators_ahead = state["drawn_from"]
         saved, used = state["fingerprint"], self._stream.replays and self._last_used
-        if self._goes_on or saved in (_candidates(*used) if used else [None]):
+        if self._goes_on or saved in [None, *(_candidates(*used) if used else ())]:
             return
         if has_skipped:
             cure = 'Its earlier passes were skipped. Pass `Checkpoint(..., replay="all")`, or give'

@@ -13,7 +13,8 @@ import numpy as np
 
 from kerasloop import backend
 from kerasloop.backend.base import Context
-from kerasloop.data.batch import BatchSpec, Block, bounds, checksum, joined_parts
+from kerasloop.data.batch import BatchSpec, Block, checksum, joined_parts
+from kerasloop.data.cluster import Cluster
 from kerasloop.data.convert import CompositeRows, by_rows, floatx, is_stream
 from kerasloop.utils.checks import error_message
 from kerasloop.utils.codec import State
@@ -44,6 +45,7 @@ class Reading:
     name: str  # For messages, such as "the training data".
     argument: str  # As the user would write it.
     interruptible: Callable[[], Context]  # Surrounds each read.
+    cluster: Cluster
     folder: pathlib.Path | None = None  # Of the call's checkpoint.
     batch_size: int | None = None
     steps: int | None = None
@@ -97,7 +99,11 @@ class Source(abc.ABC):
     restarts = True
     runs_user_code = False
     shapes_vary: bool | None = False  # In more than the batch size. None if nobody can tell.
-    is_distributed = False  # It is only this worker's share, in parts for its replicas.
+    is_distributed = False  # It is only this worker's share.
+    shares = 1  # How many there are, unless a strategy has made them.
+    is_alike = False  # Every worker gets the same batches from it, if its arrays are the same.
+    obeys_auto_shard = False  # As a share, it needs no further splitting.
+    order: "Order | None" = None
     generators_ahead: Sequence[str] = ()  # The global ones that `restore` has put in place.
     cut_short_by: str | None = None  # The member of a `Zip` that ran out inside a pass.
 
@@ -138,6 +144,12 @@ class Source(abc.ABC):
         is_cut = ends_pass and self.restarts and self.index > 0
         if not self.exhausted and (is_cut or self.ends_after(0)):
             self.end_pass()
+
+    def end_for_good(self) -> None:
+        self.exhausted = True
+
+    def take_as_share(self, shares: int) -> None:
+        self.is_distributed, self.shares = True, shares
 
     def uses_model(self) -> bool:
         """Tells whether it has been seen to, so that it must not be read ahead."""
@@ -207,7 +219,7 @@ class Source(abc.ABC):
 class NoData(Source):
     """Endless batches that are None, for a loss or a step that makes its own inputs."""
 
-    endless = True
+    endless = is_alike = True
 
     def read(self, skipped: int, count: int, seconds: float) -> Block:
         return Block(BatchSpec(None, (), ()), [], count)
@@ -228,6 +240,10 @@ class Order:
 
     def of_pass(self, size: int, *numbers: int) -> np.ndarray:
         return np.random.default_rng([self.seed or 0, *numbers]).permutation(size)
+
+    def take(self, seed: int | None, offset: int) -> None:
+        """Takes over another worker's seed."""
+        self.seed = None if seed is None else seed + offset
 
     def rewind(self, state: State, afresh: bool = False) -> None:
         """One that starts afresh does not repeat its first order."""
@@ -273,6 +289,8 @@ class ArraySource(Source):
     """Batches of a table's rows. It gathers a block at a time, and copies or loads no more."""
 
     length: int
+    order: Order
+    is_alike = obeys_auto_shard = True
 
     def __init__(self, reading: Reading, table: Table, rows: range) -> None:
         super().__init__(reading.name)
@@ -291,11 +309,11 @@ class ArraySource(Source):
         self._last_order: tuple[int, np.ndarray] | None = None  # With the number of its pass.
         self._specs: dict[int, BatchSpec] = {}  # By their rows.
         self._gathered: tuple[Any, int, Block] | None = None  # With its pass and its first index.
-        self._replicas, self._local_replicas = 1, range(0)
+        self._own_rows: Callable[[int], list[list[int]]] = lambda _: []
 
-    def split(self, replicas: int, local: range) -> None:
-        """From now on, gathers only the rows of these replicas, if a batch has one for each."""
-        self._replicas, self._local_replicas = replicas, local
+    def split(self, own_rows: Callable[[int], list[list[int]]]) -> None:
+        """From now on, gathers only those parts of a batch, if it has any."""
+        self._own_rows = own_rows
 
     def read(self, skipped: int, count: int, seconds: float, spans: bool = False) -> Block | None:
         """If it `spans` passes, `index` counts on through the later ones, and no batch is short."""
@@ -355,8 +373,7 @@ class ArraySource(Source):
         start = index * self._batch_size + self._shift
         left = count * self._batch_size if spans else len(self._rows) - start
         rows = min(self._batch_size, left)
-        local = self._local_replicas if rows >= self._replicas else range(0)
-        parts = [bounds(rows, index, self._replicas) for index in local]
+        parts = self._own_rows(rows)
         own_rows = parts[-1][1] - parts[0][0] if parts else rows
         size = min(count, self._spec(own_rows).capacity, left // rows)
         chosen = self._chosen(start, start + size * rows)

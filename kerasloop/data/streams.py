@@ -50,6 +50,7 @@ class Stream:
     replays_pass = False  # Its state leads only to the start of a pass, which is then read again.
     reads_in_background = False  # On threads of its own, however little is asked of it.
     is_distributed = False
+    auto_shards: str | None = None  # Whether workers share out its "rows" or its "batches".
 
     def __init__(self, reading: Reading, data: Any) -> None:
         self.reading = reading

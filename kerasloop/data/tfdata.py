@@ -38,6 +38,7 @@ class DatasetStream(Stream):
     def __init__(self, reading: Reading, data: tf.data.Dataset) -> None:
         super().__init__(reading, data)
         self.may_hold_position = False
+        self.auto_shards = "rows" if reading.cluster.auto_shards else None
         weights = {id(weight.value) for weight in reading.model.weights}
         self.uses_model |= any(id(variable) in weights for variable in _variables(data))
         specs = tf.nest.flatten(data.element_spec)

@@ -10,8 +10,8 @@ import numpy as np
 
 from kerasloop import backend
 from kerasloop.data.batch import Batches, Block, arrays_in, has_parts, split_parts
+from kerasloop.data.cluster import Cluster
 from kerasloop.data.convert import is_finite
-from kerasloop.data.feed import Cluster
 from kerasloop.utils.checks import warn
 from kerasloop.utils.nest import flatten, leaf_names, unflatten
 
@@ -86,7 +86,8 @@ class DivergenceWatch:
             return
         self._is_over = True
         found = [_bad_values(part, batches.start + step) for part in split_parts(batches.block)]
-        if has_parts(batches.block.spec):  # Each worker holds only its own rows.
+        spec = batches.block.spec
+        if has_parts(spec) or spec.fraction is not None:  # Each worker holds only its own rows.
             parts = enumerate(text for texts in self._cluster.all_gather(found) for text in texts)
             found = [text and f"{text}, in the part of replica {number}" for number, text in parts]
         cause = next((f"holds {text}." for text in found if text), None) or (

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kerasloop import _keras
 from kerasloop.arguments import ValidationSet
 from kerasloop.callbacks.wrappers import innermost
 from kerasloop.data.batch import Batches, BatchSpec, split_parts
@@ -58,7 +57,7 @@ class EvaluatedSet:
                 f"Only {done} batches were evaluated, since {member} ran out and cannot restart. "
                 "Pass a function that returns a new iterator."
             )
-        logs = _keras.epoch_logs(call.model, steps.logs)
+        logs = steps.epoch_logs()
         call.callbacks.hooks.on_test_end(logs)
         return logs, done
 
@@ -75,7 +74,8 @@ class EvaluatedSet:
         if not block or block.spec in mixin.checked or _form(block.spec) in (theirs, unweighted):
             return
         with mixin.trying(), mixin.testing(keeps_state=True):  # Its trace is made when it is due.
-            runner = runner_class(mixin, "test_step", source, engine=self._call.arguments.engine)
+            options: Any = {"cluster": self._call.cluster, "engine": self._call.arguments.engine}
+            runner = runner_class(mixin, "test_step", source, **options)
             try:
                 runner.build(block)
                 runner.dry_run(block)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from kerasloop.data.feed import Cluster
+from kerasloop.data.cluster import Cluster
 from kerasloop.data.source import SourceInterrupted
 from kerasloop.utils.introspection import is_uninterruptible
 

@@ -15,9 +15,9 @@ from kerasloop import _keras
 from kerasloop.arguments import Arguments
 from kerasloop.callbacks.manager import BatchHooks, CallbackManager
 from kerasloop.data.batch import MAX_BLOCK_STEPS, Batches, BatchSpec, Block
-from kerasloop.data.feed import feed_class
 from kerasloop.data.opening import transforms_for
 from kerasloop.data.randomness import SourceRandomness
+from kerasloop.data.sharing import feed_class
 from kerasloop.data.source import Reading, Replay, Source
 from kerasloop.diagnostics.monitor import Stopwatch, TimePart
 from kerasloop.loop.display import Display
@@ -65,6 +65,7 @@ class Call:
 
     def reading(self, method: str, name: str, argument: str = "x", **terms: Any) -> Reading:
         terms |= {"interruptible": self.signals.interruptible, "folder": self.folder}
+        terms |= {"cluster": self.cluster}
         return Reading(model=self.model, method=method, name=name, argument=argument, **terms)
 
     def training_data(self) -> Reading:
@@ -104,6 +105,7 @@ class Steps:
             call.mixin,
             reading.method,
             source,
+            cluster=call.cluster,
             engine=arguments.engine,
             record_steps=is_training and arguments.record_steps,
             watches_effects=is_undone or (is_training and bool(call.folder)),
@@ -135,6 +137,8 @@ class Steps:
         try:
             with self._stopwatch.timing("compiling"):
                 self.runner.build(block)
+                if not self._call.mixin.is_training:
+                    self.runner.share_weights()
         except Exception as error:
             self._add_note(error, 0)
             raise
@@ -153,7 +157,7 @@ class Steps:
         may_depend = hooks.is_immediate or self.runner.runs_python or source.uses_model()
         in_lockstep = (may_depend and source.runs_user_code) or self._max_block_steps == 1
         most = min(most, self._max_block_steps, feed.steps_left, hooks.steps_until_due(step))
-        most = most if self.runner.runs_blocks and not in_lockstep else 1
+        most = most if self.runner.may_make_several and not in_lockstep else 1
         count = steps_per_block(most, deadline - time.monotonic(), self._step_seconds)
         if feed.hooks_go_first(in_lockstep):
             self._announce(step, hooks)
@@ -165,7 +169,8 @@ class Steps:
         self.is_whole = not (batches and feed.preprocesses)  # Its seeds have moved on.
         in_lockstep |= source.uses_model() and feed.buffered() == 1  # That read has shown it.
         self._steps_ahead = 0 if in_lockstep else count
-        if batches and in_lockstep and source.runs_user_code and not self.runner.runs_python:
+        is_padded = source.runs_user_code and not self.runner.runs_python
+        if batches and is_padded and feed.pads_little(in_lockstep):
             room = min(2, batches.block.spec.most_batches)  # Little padding, and still a loop.
             return Batches(batches.block.view(batches.start, 1, most_batches=room), 0, 1)
         return batches
@@ -202,6 +207,10 @@ class Steps:
         with self._hook_randomness.active() if is_late else contextlib.nullcontext():
             hooks.after(step, made.steps, made.logs)
 
+    def epoch_logs(self) -> dict[str, Any]:
+        with self.runner.reading_metrics():
+            return _keras.epoch_logs(self._call.model, self.logs)
+
     def is_new_form(self, spec: BatchSpec) -> bool:
         """Tells whether a dtype, a rank or a length other than the rows varies for a first time."""
         form: dict[Any, Any] = {}
@@ -216,9 +225,9 @@ class Steps:
         states = {"data": self.feed.source.state_dict(), "runner": self.runner.state_dict()}
         return states | {"logs": self.logs, "is_announced": self._is_announced}
 
-    def rewind(self, state: State, may_start_afresh: bool, replay: str) -> None:
+    def rewind(self, state: State, afresh: bool | None, replay: str) -> None:
         """Call before any batch is read. `replay` is the mode for `load_state_dict`."""
-        self.feed.rewind(state["data"], may_start_afresh)
+        self.feed.rewind(state["data"], afresh)
         self._replay = replay
 
     def load_state_dict(self, state: State) -> None:
@@ -262,7 +271,7 @@ class Steps:
         if ended:  # Only what outlasts the steps counts as time for reading.
             self._stopwatch.charge(self._reading, time.monotonic() - ended[0])
         with contextlib.suppress(Exception):  # A bad block raises again when its turn comes.
-            if block:
+            if block and self._call.cluster.size == 1:  # Otherwise its form is not yet agreed.
                 self.runner.stage(block)
         return waiting.result()
 

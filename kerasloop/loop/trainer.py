@@ -264,7 +264,7 @@ class Trainer:
     def _end_epoch(self, started: float) -> None:
         progress = self.progress
         progress.validating = True
-        logs = _keras.epoch_logs(self.model, self.training.logs)
+        logs = self.training.epoch_logs()
         saver = self.checkpointer if self.validation.sets or self.callbacks.ends_epochs() else None
         with self.timing("saving"):  # So that a resume from here ends the epoch afresh.
             holding = saver.holding() if saver else contextlib.nullcontext()
@@ -290,6 +290,7 @@ class Trainer:
                 "restart, so training ends here. For more passes, pass a function that returns a "
                 "new iterator."
             )
+        self.training.runner.close()
         for callback in self.callbacks.adapters.values():
             callback.before_closing()
         # The last hook may have compiled the model again.
@@ -392,11 +393,16 @@ class Trainer:
 
         # 1. Draw the batch that the saved run began with, to show the step its shapes.
         is_spent = self._is_finished() or self._budget_left() <= 0
+        may_start_afresh = replay == "none" and not is_spent
+        shared = functools.partial(moving.sharing_change, saved, training.feed.signature())
+        is_reshared, is_recut = self.cluster.broadcast(shared)
         for steps, state in everything:  # A budget's last epoch is validated again.
             is_idle = is_spent if steps is training else self._is_finished()
-            steps.rewind(state, replay == "none" and not is_spent, "none" if is_idle else replay)
+            is_afresh = (is_recut and steps is training) or (None if may_start_afresh else False)
+            steps.rewind(state, is_afresh, "none" if is_idle else replay)
         block = training.first_block()
-        self.cluster.broadcast(lambda: checkpointer.load("data"))
+        if not is_reshared:
+            self.cluster.broadcast(lambda: checkpointer.load("data"))
 
         # 2. Make the weights and the optimizers' variables, and refuse those of another model.
         was_traced = bool(self.call.mixin.traces_of("train_step").steps)
@@ -439,7 +445,7 @@ class Trainer:
         with moving.retracing_if_changed(model, always=is_edited or not was_traced):
             with moving.listed_as_saved(model, saved["accumulation"]):
                 checkpointer.load_weights(with_optimizers=True)
-            checkpointer.load("accumulation", "variables", "backend_state", "layer_attributes")
+            checkpointer.load("variables", "accumulation", "backend_state", "layer_attributes")
         self._phase.pin(saved["phase"])
         checkpointer.load("stock_callbacks", "own_callbacks", "callback_attributes")
         checkpointer.load("history", "record", "settings")
@@ -464,7 +470,8 @@ class Trainer:
         self._deadline += time.monotonic() - started
         afresh = [end.name for source in sources for end in source.ends() if end.is_afresh]
         if afresh and self.cluster.is_chief:
-            warn(f'With replay="none", the data starts afresh: {", ".join(afresh)}.')
+            cause = "With other shares" if is_recut else 'With replay="none"'
+            warn(f"{cause}, the data starts afresh: {', '.join(afresh)}.")
 
     def _moves(self, saved: State, with_devices: bool = True) -> list[str]:
         """Returns how this call shares out the rows otherwise than the saved run did."""

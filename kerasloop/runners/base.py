@@ -15,7 +15,7 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Context
 from kerasloop.data.batch import Batches, BatchSpec, Block
-from kerasloop.data.feed import Cluster
+from kerasloop.data.cluster import Cluster
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState, Traces
 from kerasloop.updates.variables import (
@@ -96,6 +96,7 @@ class Runner:
         method: str,
         source: Source,
         *,
+        cluster: Cluster,
         engine: str,
         record_steps: bool | str = False,
         watches_effects: bool = False,
@@ -104,6 +105,7 @@ class Runner:
         self._model = mixin.model
         self._method = method
         self._source = source
+        self._cluster = cluster
         self._asked = None if engine == "auto" else engine
         self._record_steps = record_steps
         self._watches_effects = watches_effects
@@ -157,6 +159,11 @@ class Runner:
     def runs_blocks(self) -> bool:
         return not self.runs_python
 
+    @property
+    def may_make_several(self) -> bool:
+        """Whether it may make several steps before the workers next agree."""
+        return self.runs_blocks
+
     def needs_batch(self) -> bool:
         """Tells whether `build` needs one."""
         return not _is_built(self._model)
@@ -202,6 +209,20 @@ class Runner:
     def training_mode(self) -> Context:
         """Surrounds the training steps of one epoch."""
         return contextlib.nullcontext()
+
+    def share_weights(self) -> None:
+        """Gives every worker the chief's weights, unless the backend has seen to that."""
+
+    def reading_metrics(self) -> Context:
+        """Returns a context in which the metrics hold the rows of all workers."""
+        return contextlib.nullcontext()
+
+    def own_accumulators(self) -> dict[str, Any]:
+        """Returns those that differ among the workers now. Their mean is that of one process."""
+        return {}
+
+    def close(self) -> None:
+        """Called after the last save. Leaves every worker with the same optimizer."""
 
     def state_dict(self) -> State:
         return {"engine": self.engine, "shapes": {"exact": [], "loose": None, "short": []}}

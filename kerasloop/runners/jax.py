@@ -13,10 +13,11 @@ import numpy as np
 from kerasloop import _keras
 from kerasloop.backend.jax import assign, state_variables
 from kerasloop.data.batch import Batches, BatchSpec, Block, padded
-from kerasloop.data.feed import Cluster
+from kerasloop.data.cluster import Cluster
 from kerasloop.mixin_state import MixinState
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
 from kerasloop.runners.jax_step import Placement, Step, TracedStep
+from kerasloop.runners.jax_workers import JaxWorkers
 from kerasloop.updates.variables import mark_built, numbers_of, restore_numbers
 from kerasloop.utils.nest import unflatten
 
@@ -33,26 +34,20 @@ class JaxRunner(Runner):
 
     @classmethod
     def cluster_of(cls, model: keras.Model) -> Cluster:
-        if (hosts := jax.process_count()) > 1:
-            raise ValueError(
-                f"`fit_custom` cannot train on several JAX hosts, and this is one of {hosts} "
-                "processes. Use `fit`, or the devices of one host."
-            )
         if _keras.JAX_STEP_NEEDS_FIT:
             raise RuntimeError(
                 f"On JAX, `fit_custom` needs Keras 3.12. This is {keras.__version__}."
             )
         if keras.config.is_nnx_enabled():
             raise ValueError("`fit_custom` does not support Flax NNX. Unset `KERAS_NNX_ENABLED`.")
-        if keras.distribution.distribution() is None:
-            return Cluster(1)
         placement = Placement.of(model)
-        if strays := [w for w in model.weights if w.value.sharding.device_set != placement.devices]:
+        placed = model.weights if placement.distribution else []
+        if strays := [w for w in placed if w.value.sharding.device_set != placement.devices]:
             raise ValueError(
                 f"The weight {strays[0].path!r} is not on the devices of the distribution. Call "
                 "`keras.distribution.set_distribution` before you make or load the model."
             )
-        return Cluster(placement.replicas)
+        return JaxWorkers(placement) if placement.spans_workers else Cluster(placement.replicas)
 
     @classmethod
     def build_before_fit(cls, mixin: MixinState, iterator: Any) -> None:
@@ -170,16 +165,21 @@ class JaxRunner(Runner):
             self._refuse_strings(block)
             columns = (_whole(column, block) for column in block.columns)
             arrays = columns if index is None else block.leaves(index)
-            inputs = [self._put(array, is_stacked=index is None) for array in arrays]
+            inputs = [self._put(array, index is None, block.spec) for array in arrays]
         if index in (None, 0):  # The others are used once.
             block.tensors[index] = inputs
         return inputs
 
-    def _put(self, array: Any, is_stacked: bool) -> Any:
+    def _put(self, array: Any, is_stacked: bool, spec: BatchSpec) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        array = _narrowed(array)
-        sharding = self._placement.of_batch(array.shape[is_stacked:], is_stacked)
+        array, shape = _narrowed(array), list(array.shape)
+        if spec.fraction:
+            shape[is_stacked] *= self._cluster.shares
+        sharding: Any = self._placement.of_batch(shape[is_stacked:], is_stacked)
+        if self._cluster.size > 1:
+            local = array if array.itemsize < 8 else jnp.asarray(array, array.dtype)
+            return jax.make_array_from_process_local_data(sharding, local, tuple(shape))
         if array.itemsize < 8:
             return jax.device_put(array, sharding)
         return jnp.asarray(array, array.dtype, device=sharding)
@@ -189,7 +189,8 @@ class JaxRunner(Runner):
         for column in block.columns:
             if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.itemsize > 4:
                 wide = column[start:stop]
-                if len(lost := np.argwhere(_narrowed(wide) != wide)) and not lost[0, 0]:
+                lost = np.argwhere(_narrowed(wide) != wide)
+                if len(lost) and (self._cluster.size > 1 or not lost[0, 0]):  # All stop alike.
                     raise ValueError(
                         f"The batches of {self._source.name} hold the integer {wide[*lost[0]]}, "
                         "which JAX would cut to 32 bits. Make it smaller or drop it, or set "

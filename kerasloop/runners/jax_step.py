@@ -55,6 +55,10 @@ class Placement:
         return set() if self.mesh is None else set(self.mesh.devices.flat)
 
     @property
+    def spans_workers(self) -> bool:
+        return len({device.process_index for device in self.devices}) > 1
+
+    @property
     def replicas(self) -> int:
         """Among how many groups of devices the rows of a batch are split."""
         if self.mesh is None or self.distribution is None:

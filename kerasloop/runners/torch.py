@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,14 +10,22 @@ import numpy as np
 import torch
 from keras import ops
 
-from kerasloop import backend
-from kerasloop.backend.torch import TorchVariable
+from kerasloop import _keras, backend
+from kerasloop.backend.base import Context
+from kerasloop.backend.torch import TorchVariable, has_process_group
 from kerasloop.data.batch import OPAQUE, Batches, Block
 from kerasloop.data.convert import is_finite
-from kerasloop.data.feed import Cluster
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
-from kerasloop.updates.variables import has_own_code, mark_built
+from kerasloop.runners.torch_workers import (
+    ProcessReplicas,
+    Unwrapped,
+    average,
+    make_cluster,
+    metric_totals,
+)
+from kerasloop.updates.variables import accumulators, has_own_code, innermost_optimizers, mark_built
 from kerasloop.utils.nest import unflatten
+from kerasloop.utils.wrapping import patched
 
 
 class TorchRunner(Runner):
@@ -28,22 +35,35 @@ class TorchRunner(Runner):
     runs_python = True  # Between its graphs, a compiled step does too.
     runs_blocks = True  # The logs of a block come from the device at once.
     _watch: "ParameterWatch | None" = None
+    _shared: set[int] | None = None  # The weights that were shared, if a step may yet make more.
+    cluster_of = staticmethod(make_cluster)
 
-    @classmethod
-    def cluster_of(cls, model: keras.Model) -> Cluster:
-        # `torchrun` sets this. Without a process group, each process would train its own model.
-        if (processes := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
-            cause = f"as one of several PyTorch processes, which WORLD_SIZE={processes} announces"
-        elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            cause = "under `torch.distributed`, whose processes it would not keep in step"
-        elif keras.distribution.distribution() is not None:
-            cause = "under `keras.distribution`"
-        else:
-            return Cluster(1)
-        raise ValueError(
-            f"On PyTorch, `fit_custom` trains in one process on one device. It cannot run {cause}. "
-            "Use `fit`, or the backend tensorflow or jax."
-        )
+    @property
+    def may_make_several(self) -> bool:
+        """The user's code may ask one worker to stop."""
+        return self._cluster.size == 1 or not (self._is_custom or has_own_code(self._model))
+
+    def share_weights(self) -> None:
+        if self._cluster.size > 1:
+            known, model = self._shared or set(), self._model
+            for weight in [
+                *model.weights,
+                *([] if known else backend.extra_variables(model).values()),
+            ]:
+                if id(weight) not in known:
+                    torch.distributed.broadcast(weight.value.detach(), 0)
+            self._shared = set(map(id, model.weights)) if self._shared is None else None
+
+    def reading_metrics(self) -> Context:
+        return metric_totals(self._mixin) if self._cluster.size > 1 else super().reading_metrics()
+
+    def own_accumulators(self) -> dict[str, Any]:
+        optimizers = innermost_optimizers(self._model) if self._cluster.size > 1 else []
+        waits = (_keras.applications(o) % (o.gradient_accumulation_steps or 1) for o in optimizers)
+        return accumulators(self._model) if any(waits) else {}
+
+    def close(self) -> None:
+        average(list(self.own_accumulators().values()))
 
     def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         self._refresh(block)
@@ -68,7 +88,7 @@ class TorchRunner(Runner):
 
     def _start_block(self, batches: Batches, halts_on_nan: bool) -> Job:
         (block, start, stop), model = batches, self._model
-        step, is_new = getattr(model, self._method), False
+        step, is_new = self._step(), False
         if self.engine == "compile":
             if self._watches_effects and not self._watch:  # The watch would be compiled in.
                 self.dry_run(block.view(start, 1))
@@ -87,6 +107,8 @@ class TorchRunner(Runner):
             if self._stop_is_asked() and not was_stopped:  # By the step itself.
                 break
         mark_built(model)
+        if self._shared is not None:
+            self.share_weights()
         return Job(len(made), lambda: BlockLogs.of_rows(_with_numbers(made)), is_new)
 
     def _step_eagerly(self, block: Block, index: int, step: Any = None) -> dict[str, Any]:
@@ -94,9 +116,30 @@ class TorchRunner(Runner):
         if model.training != (is_training := self._method == "train_step"):
             model.train(is_training)  # A batch hook may have called `predict`.
         self._begun += 1
-        with torch.set_grad_enabled(is_training):
-            step = functools.partial(step or getattr(model, self._method), batch)
-            return {key: _kept(log) for key, log in self._measured(block.spec, step).items()}
+        step = step or self._step()
+        if self._cluster.size > 1:
+            replicas = ProcessReplicas(
+                self._mixin, self._cluster, self._source, block.spec.fraction
+            )
+            step = functools.partial(
+                replicas.run_custom_step if self._is_custom else replicas.run, step
+            )
+        stand_in = (
+            {"ddp_model": Unwrapped(model)} if self._is_custom and has_process_group() else {}
+        )
+        with torch.set_grad_enabled(is_training), patched(model, **stand_in):
+            logs = self._measured(block.spec, functools.partial(step, batch))
+            return {key: _kept(log) for key, log in logs.items()}
+
+    def _step(self) -> Any:
+        """Among workers, Keras's own step never runs."""
+        if self._cluster.size == 1 or self._is_custom:
+            return getattr(self._model, self._method)
+        return getattr(self._mixin.updates(), self._method.removesuffix("_step"))
+
+    def _choose_step(self, block: Block, index: int) -> None:
+        if self._cluster.size == 1:
+            super()._choose_step(block, index)
 
     def _batch_at(self, block: Block, index: int) -> Any:
         model = self._model

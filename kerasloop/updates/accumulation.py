@@ -10,6 +10,7 @@ from keras import ops
 
 from kerasloop import _keras, backend
 from kerasloop.updates.losses import MAIN, Gradients, Logs, Member, summed
+from kerasloop.updates.replicas import Replicas
 from kerasloop.updates.variables import is_overwritten, members
 from kerasloop.utils.wrapping import wrapped
 
@@ -40,21 +41,23 @@ class Accumulation:
     def has_counted(self, names: list[str]) -> bool:
         return any(owner.partition("/")[0] in names for owner, _, _ in self.variables)
 
-    def apply(self, member: Member, by_term: dict[str, Gradients], counts: Logs) -> None:
+    def apply(
+        self, member: Member, by_term: dict[str, Gradients], counts: Logs, replicas: Replicas
+    ) -> None:
         """Hands the gradients to the update's optimizer. Without `counts`, all batches weigh 1."""
         gradients, inner = dict(enumerate(summed(member, by_term))), members(member.optimizer)
         with contextlib.ExitStack() as stack:
             if any(len(found) < len(gradients) for found in by_term.values()):
                 stack.enter_context(wrapped(inner, _keras.DROP_MISSING, _dropping_quietly))
             for number, optimizer in enumerate(inner):
-                places = _accumulated(member, optimizer)
+                places = accumulated(member, optimizer)
                 idle = {place: one for place, one in places.items() if gradients[place] is None}
                 stack.enter_context(_sparing(optimizer, idle.values()))
                 # Without a gradient, Keras would drop what earlier batches gave the variable.
                 gradients |= {place: ops.zeros_like(one.value) for place, (_, one) in idle.items()}
                 if counts and places:
                     gradients |= self._weighed(member, number, by_term, counts, stack)
-            backend.apply(member.optimizer, list(gradients.values()), member.variables)
+            replicas.apply(member, list(gradients.values()))
 
     def _weighed(
         self, member: Member, number: int, by_term: Logs, counts: Logs, stack: contextlib.ExitStack
@@ -70,7 +73,7 @@ class Accumulation:
             total = count + ops.where(seen < 0, count * waiting, seen * ops.sign(waiting))
             shares[term] = ops.where(total > 0, ops.divide_no_nan(count, total), 1)
             changes.append((seen, total))
-        for place, (index, held) in _accumulated(member, optimizer).items():
+        for place, (index, held) in accumulated(member, optimizer).items():
             cast, means = functools.partial(ops.cast, dtype=held.dtype), {}
             found = {t: one[place] for t, one in by_term.items() if one.get(place) is not None}
             for term in shares:
@@ -92,7 +95,7 @@ class Accumulation:
         return weighed
 
 
-def _accumulated(member: Member, optimizer: keras.Optimizer) -> dict[int, Any]:
+def accumulated(member: Member, optimizer: keras.Optimizer) -> dict[int, Any]:
     """Returns by a variable's place in the update its index and accumulator in the optimizer."""
     pairs = zip(
         _keras.trained_variables(optimizer), _keras.accumulators(optimizer)[1], strict=False

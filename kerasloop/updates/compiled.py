@@ -11,6 +11,7 @@ from keras import ops, tree
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Shard
 from kerasloop.updates.losses import MAIN, Evaluation, Logs, UpdateLogs, rows_of
+from kerasloop.updates.replicas import count_in_batch
 from kerasloop.utils.checks import warn
 from kerasloop.utils.introspection import is_overridden
 from kerasloop.utils.wrapping import patched, wrapped_in_thread
@@ -39,7 +40,7 @@ class Output:
         with wrapped_in_thread(_keras.losses_module.target, _keras.REDUCE_LOSS, reduce):
             value = self._compiled.loss(y, y_pred, sample_weight)
         if counts and all(count is not None for count in counts):
-            self.count = backend.count_in_batch(self._shard, counts[-1])
+            self.count = count_in_batch(self._shard, counts[-1])
         weight = self._compiled.loss_weights
         self.term = ops.cast(value, keras.config.floatx()) * (1 if weight is None else weight)
         return value
@@ -54,7 +55,7 @@ def evaluate(logs: UpdateLogs, names: list[str], shard: Shard, training: bool) -
     model, (x, y, weights) = logs.model, keras.utils.unpack_x_y_sample_weight(shard.data)
     y_pred, rows = _keras.forward(model, x, training), rows_of(shard.data, None)
     compute = functools.partial(_keras.compiled_loss, model, x, y, y_pred, weights, training)
-    if shard.replicas > 1 and is_overridden(model, "compute_loss"):
+    if shard.replicas > 1 and backend.replica_count() > 1 and is_overridden(model, "compute_loss"):
         compute = functools.partial(_as_mean_of_replica, compute, shard)
     has_mask = any(_keras.mask_of(one) is not None for one in tree.flatten(y_pred))
     is_plain = not (has_mask or may_be_special(model, y))

@@ -13,6 +13,7 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Shard
 from kerasloop.data.batch import Leaders
+from kerasloop.updates.replicas import count_in_batch
 from kerasloop.updates.variables import members
 from kerasloop.utils.checks import listed
 from kerasloop.utils.wrapping import patched, wrapped
@@ -179,7 +180,7 @@ def counted(means: list[Any], count: Any, shard: Shard) -> tuple[list[Any], Logs
     if count is None:
         return means, {}
     count = ops.stop_gradient(ops.cast(count, "float32"))
-    weight = backend.count_in_batch(shard, count)
+    weight = count_in_batch(shard, count)
     # Among replicas, Keras's loss objects return such an estimate already.
     factor = ops.divide_no_nan(weight if shard.counts else count, weight)
     new = {id(one): ops.where(factor > 0, one * ops.cast(factor, one.dtype), 0) for one in means}

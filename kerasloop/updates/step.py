@@ -28,6 +28,7 @@ from kerasloop.updates.losses import (
 )
 from kerasloop.updates.meter import Measures, Meter
 from kerasloop.updates.plan import Planner, wants
+from kerasloop.updates.replicas import Replicas, losses_of
 from kerasloop.updates.variables import (
     has_own_code,
     keeping_numbers,
@@ -40,27 +41,6 @@ from kerasloop.updates.variables import (
 from kerasloop.utils.checks import warn
 from kerasloop.utils.codec import State
 from kerasloop.utils.wrapping import patched
-
-
-class Replicas:
-    """The copies of the model that each take some rows of a batch.
-
-    This base is the one in which the step already runs: the only device, or one under `fit`.
-    """
-
-    def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        """Calls `function` on each replica's rows of `data`, and adds up the results."""
-        count = backend.replica_count()
-        return function(Shard(data, count, 1 / count))
-
-    def holds(self, condition: Callable[[Any], Any], data: Any) -> Any:
-        """Tells whether the condition holds of the batch, or of any part that it came in."""
-        return condition(data)
-
-    def metric_results(self, model: keras.Model) -> Logs:
-        """Returns what the metrics say of all the rows so far."""
-        return model.get_metrics_result()
-
 
 _SINGLE = Replicas()
 
@@ -240,7 +220,7 @@ class UpdateStep:
             measures: Measures = {}
             for member in shared.members:
                 given = member, objectives.get(member.name), gradients[member.name], counts
-                apply = functools.partial(self._apply, *given)
+                apply = functools.partial(self._apply, replicas, *given)
                 is_due = len(due) == 1 or due[member.name]
                 measures |= _when(is_due, apply, meter.filled([member], math.nan))
             return measures
@@ -257,7 +237,7 @@ class UpdateStep:
 
     def _train_shard(self, shared: SharedLoss, records: Any, shard: Shard) -> tuple[Any, ...]:
         evaluate = functools.partial(self._evaluate, shared, shard, True)
-        with backend.losses_of(self._model, shard):
+        with losses_of(self._model, shard):
             record, objectives, counts, gradients = losses.gradients(shared.members, evaluate)
             logs = shard.weigh_logs(_when(records, record, {}) or {})
         if COUNT in counts:
@@ -267,15 +247,18 @@ class UpdateStep:
         counts = {term: shard.weigh(n) if shard.is_copy else n for term, n in counts.items()}
         return self._meter.losses(objectives), gradients, counts, logs
 
-    def _apply(self, member: Member, loss: Any, by_term: Logs, counts: Logs) -> Measures:
+    def _apply(
+        self, replicas: Replicas, member: Member, loss: Any, by_term: Logs, counts: Logs
+    ) -> Measures:
         if not any(by_term.values()):  # It serves only outputs that have no labels.
             return self._meter.filled([member], math.nan)
-        measures = self._meter.measure(member, loss, by_term)
+        measured, by_term = replicas.gradients(member, by_term)
+        measures = self._meter.measure(member, loss, measured)
         inner = unwrapped(member.optimizer)
         may_skip = inner is not member.optimizer or inner.gradient_accumulation_steps
         # It counts neither a gradient that it accumulates nor one that overflowed.
         count_if_moved = ops.add(inner.iterations, 1) if may_skip and member.after else None
-        self.accumulation.apply(member, by_term, counts)
+        self.accumulation.apply(member, by_term, counts, replicas)
         if member.after:
             _when(not may_skip or ops.equal(inner.iterations, count_if_moved), member.after, {})
         return measures
@@ -285,7 +268,7 @@ class UpdateStep:
             return replicas.sum(functools.partial(self._test_shard, shared), data)
 
     def _test_shard(self, shared: SharedLoss, shard: Shard) -> Logs:
-        with backend.losses_of(self._model, shard):
+        with losses_of(self._model, shard):
             if self.planner.tests_only_metrics:
                 x, y, weights = keras.utils.unpack_x_y_sample_weight(shard.data)
                 y_pred = _keras.forward(self._model, x, training=False)
@@ -326,7 +309,7 @@ class UpdateStep:
         is_plain = replicas is _SINGLE and not self.planner.differ
         if computed and is_plain and not any(shared.loss for shared in plan):
             return computed
-        return computed | replicas.metric_results(self._model)
+        return replicas.logs(self._model, computed)
 
 
 def _asked(shared: SharedLoss, data: Any, replicas: Replicas) -> SharedLoss | None:

@@ -90,6 +90,12 @@ def untracked_variables(model: keras.Model) -> list[keras.Variable]:
     return [variable for key, variable in found.items() if key not in known]
 
 
+def accumulators(model: keras.Model) -> dict[str, keras.Variable]:
+    """Returns the gradients that wait for an update, by their keys in a checkpoint."""
+    lists = (_keras.accumulators(optimizer)[1] for optimizer in innermost_optimizers(model))
+    return {f"waiting/{n}/{at}": one for n, own in enumerate(lists) for at, one in enumerate(own)}
+
+
 def is_overwritten(variable: Any) -> bool:
     """In float8 training, some "gradients" are new values for their variables."""
     return getattr(variable, "overwrite_with_gradient", False)

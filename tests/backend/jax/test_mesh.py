@@ -1,7 +1,6 @@
 """`keras.distribution` on forced host devices, beside one device."""
 
 import functools
-import json
 
 import adversarial
 import jax
@@ -18,7 +17,6 @@ from helpers import (
     batches_of,
     meshed,
     regression,
-    run_isolated,
     two_layers,
 )
 from keras import layers
@@ -179,31 +177,3 @@ def test_a_model_from_before_the_distribution_is_refused():
     model = two_layers()
     with meshed("data"), pytest.raises(ValueError, match=r"body/kernel.*set_distribution"):
         model.fit_custom(X, Y)
-
-
-HOST = """
-import sys, jax
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-from helpers import regression, two_layers
-try:
-    two_layers().fit_custom(*regression())
-except ValueError as error:
-    print(error)
-"""
-HOSTS = """
-import json, socket, subprocess, sys
-with socket.create_server(("127.0.0.1", 0)) as free:
-    command = [sys.executable, "-c", sys.argv[1], f"127.0.0.1:{free.getsockname()[1]}"]
-hosts = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
-try:
-    print(json.dumps([host.communicate(timeout=120)[0] for host in hosts]))
-finally:
-    [host.kill() for host in hosts]
-"""
-
-
-@pytest.mark.slow
-def test_several_hosts_are_refused_on_each(tmp_path):
-    first, second = json.loads(run_isolated("-c", HOSTS, HOST, cwd=tmp_path))
-    assert "cannot train on several JAX hosts" in first
-    assert "cannot train on several JAX hosts" in second

@@ -2,53 +2,17 @@
 
 import contextlib
 import functools
-import json
 import shutil
 import signal
 
+import launching
 import pytest
 import replicated
 from helpers import ROOT, assert_close, run_isolated
+from launching import result_in
 
 pytestmark = pytest.mark.slow
-
-SECONDS = 240
-
-LAUNCHER = """
-import json, multiprocessing, os, runpy, socket, sys
-import keras, numpy, pytest  # Once, for both.
-sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
-cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]}
-[s.close() for s in sockets]
-seconds, sys.argv = int(sys.argv[1]), sys.argv[2:]
-
-def work(index):
-    task = {"type": "worker", "index": index}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    for number, name in enumerate(["out", "err"], 1):
-        os.dup2(os.open(f"{name}-{index}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
-    numpy.random.seed()  # Or both would draw alike.
-    runpy.run_path(sys.argv[0], run_name="__main__")
-
-workers = [multiprocessing.get_context("fork").Process(target=work, args=[i]) for i in range(2)]
-try:
-    [worker.start() for worker in workers]
-    print(json.dumps([worker.join(seconds) or worker.exitcode for worker in workers]))
-finally:
-    [worker.kill() for worker in workers]
-"""
-
-
-def two_workers(folder, task):
-    """Returns each worker's exit code, output and errors."""
-    worker = replicated.__file__, task, folder
-    codes = json.loads(run_isolated("-c", LAUNCHER, SECONDS, *worker, cwd=folder))
-    texts = [[(folder / f"{kind}-{i}").read_text() for i in range(2)] for kind in ("out", "err")]
-    return codes, *texts
-
-
-def result_in(output):
-    return json.loads(output.partition("RESULT ")[2])
+two_workers = functools.partial(launching.two_workers, replicated)
 
 
 def test_two_workers_match_one_device_stop_together_and_only_the_chief_writes(tmp_path):
