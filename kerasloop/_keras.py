@@ -34,6 +34,7 @@ _CallSpec = Private("keras.src.layers.layer:CallSpec")
 _LossWrapper = Private("keras.src.losses.losses:LossFunctionWrapper")
 _WeightsStore = Private("keras.src.saving.saving_lib:H5IOStore")
 _compile_module = Private("keras.src.trainers.compile_utils:")
+_unsaved_attributes = Private("keras.src.saving.saving_lib:get_attr_skipset")
 _save_state = Private("keras.src.saving.saving_lib:_save_state")
 Private("keras:Model._get_metrics_result_or_logs")  # The mixin overrides this and the next.
 Private("keras:Model._symbolic_build")
@@ -109,6 +110,11 @@ def saved_groups(model: keras.Model) -> tuple[list[Any], set[int]]:
     kind = type("Noting", (_WeightsStore.target,), {"make": make, "__bool__": lambda _: True})
     _save_state(model, object.__new__(kind), None, "", reached)
     return groups, reached
+
+
+def prepare_saves() -> None:
+    """Fills a cache that Keras reads and never fills. Otherwise each save makes an optimizer."""
+    _set_global("saving_attr_skiplist_Optimizer", _unsaved_attributes("Optimizer"))
 
 
 def forward(model: keras.Model, x: Any, training: bool) -> Any:

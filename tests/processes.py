@@ -3,8 +3,10 @@
 import contextlib
 import datetime
 import functools
+import importlib
 import itertools
 import json
+import math
 import os
 import pathlib
 import random
@@ -354,11 +356,13 @@ def sharded(folder, steps):
 
         def noting(call, *arguments, **options):
             result = call(*arguments, **options)
-            shards = (one for array in library.live_arrays() for one in array.addressable_shards)
-            largest.append(max(one.data.nbytes for one in shards) / (4 << 20))
+            shapes = (array.sharding.shard_shape(array.shape) for array in library.live_arrays())
+            largest.append(max(map(math.prod, shapes)) / 1024**2)
             return result
 
         stack.enter_context(wrapped([layer.kernel for layer in wide], "_direct_assign", noting))
+        messages = importlib.import_module("jax.experimental.multihost_utils")
+        stack.enter_context(wrapped([messages], "broadcast_one_to_all", noting))
         history = model.fit_custom(X[:8], Y[:8], 4, max_steps=steps, verbose=0, checkpoint=folder)
         return history.history["loss"], max(largest)
 

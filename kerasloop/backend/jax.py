@@ -64,7 +64,8 @@ def assign(variables: Iterable[keras.Variable], values: Iterable[Any]) -> None:
 
 
 def copied(arrays: Any) -> Any:
-    return jax.device_put(arrays, may_alias=False)
+    shardings = jax.tree.map(lambda x: None if x.is_fully_addressable else x.sharding, arrays)
+    return jax.device_put(arrays, shardings, may_alias=False)
 
 
 def snapshot(variables: Iterable[Any]) -> Callable[[], None]:

@@ -118,13 +118,13 @@ def sum_over_replicas(value: torch.Tensor) -> torch.Tensor:
     return sums_over_workers([value])[0]
 
 
-def summed_gradients(gradients: list[Any], like: list[Any], sends: bool = True) -> list[Any]:
-    """Returns their sums, or unless it `sends`, their terms. What no worker has stays None."""
+def summed_gradients(gradients: list[Any], like: list[Any], kept: int = 0) -> list[Any]:
+    """Returns their sums, though the first are `kept` apart. What no worker has stays None."""
     pairs = zip(gradients, like, strict=True)
     own = [torch.zeros_like(tensor) if one is None else one for one, tensor in pairs]
     has = keras.ops.convert_to_tensor([one is not None for one in gradients], "float32")
-    *sums, counts = sums_over_workers([*own * sends, has])
-    found = zip(gradients, sums or own, counts, strict=True)
+    *sums, counts = sums_over_workers([*own[kept:], has])
+    found = zip(gradients, own[:kept] + sums, counts, strict=True)
     return [total if one is not None or count else None for one, total, count in found]
 
 

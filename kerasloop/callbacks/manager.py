@@ -198,7 +198,7 @@ class BatchHooks:
         modes = {callback: callback.hook_mode(phase) for callback in callbacks}
         self._all = [c for c in callbacks if modes[c] is not BatchHookMode.NONE]
         self._each = [c for c in self._all if modes[c] is not BatchHookMode.LAST_STEP]
-        self.needs_each_step = bool(self._each)
+        self.has_any, self.needs_each_step = bool(self._all), bool(self._each)
         self.is_immediate = BatchHookMode.IMMEDIATE in modes.values()
         self.halts_on_nan = any(c.builtin is keras.callbacks.TerminateOnNaN for c in self._all)
         self._early = [callback for callback in self._each if callback.acts_before_steps(phase)]

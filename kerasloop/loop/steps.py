@@ -207,6 +207,15 @@ class Steps:
         with self._hook_randomness.active() if is_late else contextlib.nullcontext():
             hooks.after(step, made.steps, made.logs)
 
+    def quiet_steps(self, hooks: BatchHooks, most: float, deadline: float) -> int:
+        """Returns how many steps may pass, in however many blocks, before the workers must agree."""
+        may_stop = (
+            hooks.has_any or not self.runner.may_make_several or self.feed.source.uses_model()
+        )
+        return steps_per_block(
+            1 if may_stop else most, deadline - time.monotonic(), self._step_seconds
+        )
+
     def epoch_logs(self) -> dict[str, Any]:
         with self.runner.reading_metrics():
             return _keras.epoch_logs(self._call.model, self.logs)

@@ -157,6 +157,10 @@ class Trainer:
     def _budget_left(self) -> float:
         return (self.arguments.max_steps or math.inf) - self.progress.step
 
+    def _until_save(self) -> float:
+        saver = self.checkpointer
+        return saver.steps_until_due(self.progress.step) if saver else math.inf
+
     def _begin_epoch(self) -> None:
         self.model.reset_metrics()
         self.callbacks.hooks.on_epoch_begin(self.progress.epoch)
@@ -186,6 +190,7 @@ class Trainer:
         behind = 0 if is_cut else progress.epoch_step - source.index  # After another batch size.
         total = min(progress.epoch_step + left, ((not wraps and feed.length) or math.inf) + behind)
         self.display.begin(self._label(), total, progress.epoch_step)
+        agrees_at = 0
         while not (progress.stopped or self._out_of_time):
             with self._saving_on_error(lambda: self.training.is_whole and hooks.in_sync):
                 steps = self._train_block(hooks)
@@ -195,7 +200,12 @@ class Trainer:
                 break
             self.display.update(steps, self.training.logs)
             is_over = progress.epoch_step == length or (not wraps and source.ends_after(0))
-            self._between_blocks(saves_later=is_over or progress.stopped)
+            if progress.step < agrees_at:
+                progress.stopped = False  # A stop waits for the others.
+                continue
+            quiet = self.training.quiet_steps(hooks, self._until_save(), self._deadline)
+            quiet = self._between_blocks(quiet, saves_later=is_over or progress.stopped)
+            agrees_at = progress.step + quiet if self.cluster.size > 1 else 0
         is_spent = self._budget_left() <= 0
         if self.checkpointer and (self._out_of_time or is_spent):
             is_over = progress.stopped or progress.epoch_step == length
@@ -214,8 +224,7 @@ class Trainer:
         """Reads, runs, counts and reports one block. Returns its steps, or 0 at the epoch's end."""
         progress, training, first = self.progress, self.training, self.progress.epoch_step
         saver = self.checkpointer
-        until_save = saver.steps_until_due(progress.step) if saver else math.inf
-        if not (batches := training.read(first, hooks, until_save, self._deadline)):
+        if not (batches := training.read(first, hooks, self._until_save(), self._deadline)):
             return 0
         # A step that fails leaves nothing to save, and a batch of a new form may make it fail.
         can_save = saver and self.cluster.size == 1 and training.is_whole
@@ -247,19 +256,26 @@ class Trainer:
         for callback in self.callbacks.adapters.values():
             callback.write_steps(self.progress.step, columns)
 
-    def _between_blocks(self, must_save: bool = False, saves_later: bool = False) -> None:
-        """Agrees with the other workers on what happens next, saves, and lets a signal through."""
+    def _between_blocks(
+        self, quiet: int, must_save: bool = False, saves_later: bool = False
+    ) -> int:
+        """Agrees with the other workers on what happens next, saves, and lets a signal through.
+
+        Returns the fewest `quiet` steps that any allows before the next agreement.
+        """
         progress, signals, saver = self.progress, self.call.signals, self.checkpointer
         due = must_save or (saver and not saves_later and saver.is_due(progress.step))
         due = due or (saver and saver.has_failed())  # A save begins by raising that error.
         late = time.monotonic() >= self._deadline
-        stop, late, due, signal = self.cluster.all_max(progress.stopped, late, due, signals.pending)
+        votes = progress.stopped, late, due, signals.pending, -quiet
+        stop, late, due, signal, fewest = self.cluster.all_max(*votes)
         progress.stopped, self._out_of_time = bool(stop), bool(late)
         if due or signal:
             self._save(waits=bool(signal))
         if signal:
             self.display.end()
             signals.deliver_to_all(signal, self.cluster)
+        return -fewest
 
     def _end_epoch(self, started: float) -> None:
         progress = self.progress
@@ -279,7 +295,7 @@ class Trainer:
             # A hook has taken the stop back. As in `fit`, the next epoch is a new pass.
             self.training.feed.end_epoch(ends_pass=self.arguments.steps_per_epoch is None)
         progress.stopped = self.model.stop_training
-        self._between_blocks(must_save=True)
+        self._between_blocks(0, must_save=True)
 
     def _end_training(self) -> None:
         self.display.end()

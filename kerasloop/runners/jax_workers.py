@@ -30,6 +30,7 @@ class JaxWorkers(Workers):
             firsts.setdefault(device.process_index, rows.start or 0)
         starts = sorted(set(firsts.values()))
         self.shares, self.share = len(starts), starts.index(firsts[self.rank])
+        _keras.prepare_saves()  # The chief saves alone, and a new variable needs all workers.
 
     def own_rows(self, rows: int) -> list[list[int]]:
         return [] if rows % self.replicas else [bounds(rows, self.share, self.shares)]

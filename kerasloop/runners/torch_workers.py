@@ -1,8 +1,6 @@
 """The workers of `torch.distributed`, each of which is one replica."""
 
 import contextlib
-import dataclasses
-import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,7 +26,8 @@ from kerasloop.updates.accumulation import accumulated
 from kerasloop.updates.losses import Logs, Member
 from kerasloop.updates.replicas import Replicas, SummedShard, cut_shard, own_seeds, uncounted
 from kerasloop.updates.variables import is_overwritten, members, metric_variables
-from kerasloop.utils.wrapping import wrapped, wrapped_in_thread
+from kerasloop.utils.introspection import is_overridden
+from kerasloop.utils.wrapping import patched, wrapped, wrapped_in_thread
 
 
 def make_cluster(model: keras.Model) -> Cluster:
@@ -54,9 +53,11 @@ class _Workers(Workers):
     """Messages travel on Keras's device, which the process group is sure to serve."""
 
     def _gather(self, data: np.ndarray) -> np.ndarray:
-        rows = [ops.convert_to_tensor(data).clone() for _ in range(self.size)]
-        distributed.all_gather(rows, ops.convert_to_tensor(data))
-        return torch.stack(rows).cpu().numpy()
+        """Through the chief, that takes two hops. A ring would take one for each worker."""
+        rows = ops.convert_to_tensor(data).repeat(self.size, 1)
+        distributed.gather(rows[0].clone(), list(rows) if self.is_chief else None, 0)
+        distributed.broadcast(rows, 0)
+        return rows.cpu().numpy()
 
     def _broadcast(self, data: np.ndarray, sender: int) -> np.ndarray:
         distributed.broadcast(tensor := ops.convert_to_tensor(data), sender)
@@ -78,35 +79,54 @@ class Unwrapped:
         return getattr(self.module, name)
 
 
-@dataclasses.dataclass
 class ProcessReplicas(Replicas):
-    """The workers in one step.
+    """The workers in one step, of whose batch this one has a `fraction`, or with None the whole.
 
     While an optimizer accumulates, no gradient travels. Each worker's accumulators hold its own,
     scaled so that their mean is what one process would hold.
     """
 
-    _mixin: MixinState
-    _cluster: Cluster
-    _source: Source
-    _fraction: float | None  # As in the batch's spec.
+    def __init__(self, mixin: MixinState, cluster: Cluster, source: Source, fraction: Any) -> None:
+        self._mixin, self._cluster, self._source, self._fraction = mixin, cluster, source, fraction
+        self._read_metrics = mixin.model.get_metrics_result
+        self._uncount: Callable[[], None] = lambda: None  # Forgets rows that do not count.
+        self._metric_totals: list[Any] | None = None  # If they came with the last gradients.
 
     def run(self, step: Callable[..., Any], data: Any) -> Logs:
-        """Runs a step of `UpdateStep`."""
-        with self._drawing(), wrapped([self._mixin.model], "get_metrics_result", _alone):
+        """Runs a step of `UpdateStep`, in which the metrics are this worker's until `logs`."""
+        model = self._mixin.model
+        read = _alone if is_overridden(model, "compute_metrics") else lambda _: {}
+        with self._drawing(), wrapped([model], "get_metrics_result", read):
             return step(data, self)
 
     def run_custom_step(self, step: Callable[[Any], Any], data: Any) -> Logs:
         """Runs the user's step, and averages its gradients and what it returns."""
+        model = self._mixin.model
 
         def in_replica(shard: Shard) -> Logs:
-            with self._drawing(), averaging_gradients(self._mixin.model, shard.fraction):
+            with averaging_gradients(model, shard.fraction):
                 return shard.weigh_logs(step(shard.data) or {})
 
-        return _totals(self._in_replica(in_replica, data))
+        with self._drawing(), patched(model, get_metrics_result=lambda: self.logs(model, {})):
+            return _totals(self.sum(in_replica, data))
 
     def sum(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        if not isinstance(found := self._in_replica(function, data), tuple):
+        cluster, mixin, self._metric_totals = self._cluster, self._mixin, None
+        if self._fraction is None:
+            shard = cut_shard(data, cluster.rank, cluster.size, self._source)
+        else:
+            shard = SummedShard(data, cluster.size, self._fraction, is_empty=not self._fraction)
+        with contextlib.ExitStack() as stack:
+            if shard.is_empty or (shard.is_copy and cluster.rank):
+                # Other state, such as that of spectral normalization, must move as on the others.
+                layers = _keras.all_layers(mixin.model) if shard.is_empty else []
+                norms = [layer for layer in layers if hasattr(layer, "moving_mean")]
+                self._uncount = stack.enter_context(uncounted(mixin.metrics, norms))
+            found = function(shard)
+        self._uncount = lambda: None
+        if shard.is_empty:
+            found = tree.map_structure(ops.zeros_like, found, none_is_leaf=False)
+        if not isinstance(found, tuple):  # Logs alone.
             return found
         objectives, gradients, counts, logs = found
         objectives, counts = _totals((objectives, counts))
@@ -120,7 +140,6 @@ class ProcessReplicas(Replicas):
     @backend.untraceable
     def gradients(self, member: Member, by_term: Any) -> tuple[Any, Any]:
         places = [(term, at) for term in by_term for at in range(len(member.variables))]
-        own = [by_term[term].get(at) for term, at in places]
         like = [member.variables[at].value for _, at in places]
 
         def nested(gradients: list[Any], scale: int = 1) -> Any:
@@ -130,14 +149,17 @@ class ProcessReplicas(Replicas):
                     found[term][at] = gradient if scale == 1 else gradient * scale
             return found
 
-        if not _waits_apart(member):
-            return (totals := nested(summed_gradients(own, like))), totals
-        own = summed_gradients(own, like, sends=False)
-        used = {at for (_, at), gradient in zip(places, own, strict=True) if gradient is not None}
+        own, waits = [by_term[term].get(at) for term, at in places], _waits_apart(member)
+        metrics = [variable.value for variable in _metric_variables(self._mixin)]
+        found = summed_gradients(own + metrics, like + metrics, kept=len(own) * waits)
+        found, self._metric_totals = found[: len(own)], None if member.after else found[len(own) :]
+        if not waits:
+            return (totals := nested(found)), totals
+        used = {at for (_, at), gradient in zip(places, found, strict=True) if gradient is not None}
         # All must agree on whether an idle variable has a gradient from an earlier batch.
         average([held for at, held in _due_accumulators(member).items() if at not in used])
         measured = nested(summed_gradients(own, like)) if self._mixin.meter.mode else None
-        return measured, nested(own, self._cluster.size)
+        return measured, nested(found, self._cluster.size)
 
     @backend.untraceable
     def apply(self, member: Member, gradients: list[Any]) -> None:
@@ -149,23 +171,9 @@ class ProcessReplicas(Replicas):
 
     @backend.untraceable
     def logs(self, model: keras.Model, computed: Logs) -> Logs:
-        with metric_totals(self._mixin, computed) as totals:
-            return totals | model.get_metrics_result()
-
-    def _in_replica(self, function: Callable[[Shard], Any], data: Any) -> Any:
-        cluster, mixin = self._cluster, self._mixin
-        if self._fraction is None:
-            shard = cut_shard(data, cluster.rank, cluster.size, self._source)
-        else:
-            shard = SummedShard(data, cluster.size, self._fraction, is_empty=not self._fraction)
-        if not (shard.is_empty or (shard.is_copy and cluster.rank)):
-            return function(shard)
-        layers = _keras.all_layers(mixin.model) if shard.is_empty else []
-        # Other state, such as that of spectral normalization, must move as on the other workers.
-        with uncounted(mixin.metrics, [one for one in layers if hasattr(one, "moving_mean")]):
-            found = function(shard)
-        zeros = functools.partial(tree.map_structure, ops.zeros_like, none_is_leaf=False)
-        return zeros(found) if shard.is_empty else found
+        self._uncount()
+        with metric_totals(self._mixin, self._metric_totals):
+            return _totals(computed) | _alone(self._read_metrics)
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:
@@ -179,19 +187,23 @@ class ProcessReplicas(Replicas):
 
 
 @contextlib.contextmanager
-def metric_totals(mixin: MixinState, logs: Logs | None = None) -> Iterator[Logs]:
-    """Adds up the metrics and any logs at once. Keras would send each variable by itself."""
-    variables = list(metric_variables(mixin.metrics()).values())
-    values, logs = _totals(([variable.value for variable in variables], logs or {}))
+def metric_totals(mixin: MixinState, totals: list[Any] | None = None) -> Iterator[None]:
+    """Adds up the metrics at once. Keras would send each variable by itself, at each read."""
+    variables = _metric_variables(mixin)
+    totals = totals or sums_over_workers([variable.value for variable in variables])
     alone = wrapped([mixin.model], "get_metrics_result", _alone)
-    with Scope(zip(variables, values, strict=True)), alone:
-        yield logs
+    with Scope(zip(variables, totals, strict=True)), alone:
+        yield
 
 
 def average(variables: list[keras.Variable]) -> None:
     totals = sums_over_workers([variable.value for variable in variables])
     for variable, total in zip(variables, totals, strict=True):
         variable.assign(total / distributed.get_world_size())
+
+
+def _metric_variables(mixin: MixinState) -> list[keras.Variable]:
+    return list(metric_variables(mixin.metrics()).values())
 
 
 @backend.untraceable

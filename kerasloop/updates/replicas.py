@@ -92,7 +92,7 @@ def _has_rows(leaf: Any) -> bool:
 
 
 @contextlib.contextmanager
-def uncounted(metrics: Callable[[], Any], layers: Iterable[keras.Layer] = ()) -> Iterator[None]:
+def uncounted(metrics: Callable[[], Any], layers: Iterable[keras.Layer] = ()) -> Iterator[Any]:
     """Puts back this replica's copy of the metrics, even of a new one, and of the layers' state."""
     weights = (weight for layer in layers for weight in _keras.never_trained_weights(layer))
     states = [weight for weight in weights if keras.backend.is_float_dtype(weight.dtype)]
@@ -101,9 +101,13 @@ def uncounted(metrics: Callable[[], Any], layers: Iterable[keras.Layer] = ()) ->
         return [*states, *metric_variables(metrics()).values()]
 
     before = {id(variable): ops.copy(variable.value) for variable in variables()}
-    yield
-    for variable in variables():
-        variable.assign(before.get(id(variable), ops.zeros(variable.shape, variable.dtype)))
+
+    def put_back() -> None:
+        for variable in variables():
+            variable.assign(before.get(id(variable), ops.zeros(variable.shape, variable.dtype)))
+
+    yield put_back
+    put_back()
 
 
 def own_seeds(replica: Callable[[], Any]) -> Context:
