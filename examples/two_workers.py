@@ -19,7 +19,7 @@ RANK = {"tensorflow": "TF_CONFIG", "jax": "KERAS_DISTRIBUTION_PROCESS_ID", "torc
 
 
 def join() -> tuple[Any, bool]:
-    """Returns the scope to train in, and whether this is the chief. Call it before any operation."""
+    """Returns the scope to train in, and whether this is the chief. Call it before all else."""
     if BACKEND == "tensorflow":
         import tensorflow as tf
 

@@ -163,6 +163,7 @@ def _undoing(mixin: MixinState, training: Steps) -> Iterator[None]:
     """First makes every variable that the steps will change, so that each has a value to keep."""
     model, runner, block = mixin.model, training.runner, training.first_block()
     runner.build(block)
+    runner.share_weights()
     mark_built_if_without_call(model)
     if runner.runs_python and not model.built:
         raise ValueError(

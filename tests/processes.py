@@ -416,7 +416,7 @@ def worker(folder, task):
         library.distributed.init_process_group("gloo", None, limit, 2, RANK, store)
     else:
         library.config.update("jax_cpu_collectives_implementation", "gloo")
-        library.config.update("jax_num_cpu_devices", 1 if task == "others" else 2)
+        library.config.update("jax_num_cpu_devices", 1)
         address = os.environ["COORDINATOR"]
         library.distributed.initialize(address, 2, RANK, coordinator_bind_address=address)
     if task in ("cases", "others"):
@@ -431,3 +431,5 @@ def worker(folder, task):
 
 if __name__ == "__main__":
     print("RESULT", json.dumps(worker(pathlib.Path(sys.argv[2]), sys.argv[1])), flush=True)
+    if BACKEND == "jax":
+        library.distributed.shutdown()  # A forked process skips what `atexit` holds.

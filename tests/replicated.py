@@ -282,11 +282,12 @@ def rows_read(strategy, rank):
     return x.rows
 
 
-def other_arrays(scope, rank):
-    with scope(), user_warnings() as warned:
-        model = two_layers()
-        model.fit_custom(X + rank, Y, 4, shuffle=False, verbose=0)
-    return [weight.tolist() for weight in model.get_weights()], warned
+def other_arrays(strategy, rank):
+    """The chief's arrays end two steps earlier. One device gets both workers' batches as one."""
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        model = two_layers(metrics=["mae"])
+    data = (*SHARES[rank], 4) if strategy else (joined_shares,)
+    return runs.outcome(model, model.fit_custom(*data, epochs=2, shuffle=False, verbose=0))
 
 
 Features = collections.namedtuple("Features", "words bag grid name")
@@ -321,6 +322,11 @@ def unusual_batches(scope):
 SHARES = [X[:7], Y[:7]], [X[7:], Y[7:]]  # The chief's ends two steps earlier.
 
 
+def joined_shares():
+    pairs = itertools.zip_longest(*(batches_of(*one) for one in SHARES))
+    return [tuple(map(np.concatenate, zip(*filter(None, pair), strict=True))) for pair in pairs]
+
+
 def uneven_shares(strategy, folder=None, callbacks=()):
     """Without a strategy, one device gets both workers' batches as one."""
 
@@ -338,11 +344,7 @@ def uneven_shares(strategy, folder=None, callbacks=()):
         whole = tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)
         whole = strategy.experimental_distribute_dataset(whole)
     else:
-        pairs = itertools.zip_longest(*(batches_of(*one) for one in SHARES))
-        joined = [
-            tuple(map(np.concatenate, zip(*filter(None, pair), strict=True))) for pair in pairs
-        ]
-        data, first, whole = lambda: joined, (X[:4], Y[:4]), lambda: batches_of(X, Y, 6)
+        data, first, whole = joined_shares, (X[:4], Y[:4]), lambda: batches_of(X, Y, 6)
     history = model.fit_custom(
         data,
         epochs=3,
@@ -415,7 +417,7 @@ def sharing(strategy, rank, folder):
         resumed.append(uneven_shares(strategy, folder / str(stop)))
     return {
         "rows": rows_read(strategy, rank),
-        "other arrays": other_arrays(strategy.scope, rank),
+        "other arrays": other_arrays(strategy, rank),
         "unusual": unusual_batches(strategy.scope),
         "failing": failing_share(strategy),
         "bad row": bad_row(strategy),

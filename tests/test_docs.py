@@ -15,7 +15,7 @@ WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "tools.md"
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs_and_trains(page, tmp_path, monkeypatch, capsys):
     if page.name == "distribution.md" and BACKEND == "torch":
-        pytest.skip("is about tensorflow and jax")
+        pytest.skip("has code only for tensorflow and jax")
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
     assert "Epoch 1" in capsys.readouterr().out

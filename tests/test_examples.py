@@ -14,7 +14,7 @@ import semi_supervised
 import troubleshooting
 import wgan_gp
 import word2vec
-from helpers import AUTO_ENGINE, only_on
+from helpers import AUTO_ENGINE, ROOT, only_on, run_isolated
 from matplotlib import pyplot
 from runs import Interrupter
 
@@ -124,3 +124,9 @@ def test_the_wgan_draws_varied_digits(tmp_path):
     assert distances.min(axis=1).mean() < 1.8  # Uniform noise is over 3 from the nearest digit.
     assert len(set(labels[distances.argmin(axis=1)])) >= 8
     assert pyplot.imread(tmp_path / "samples.png").shape[:2] == (500, 500)
+
+
+def test_two_workers_start_and_learn(tmp_path):
+    output = run_isolated(ROOT / "examples/two_workers.py", "--epochs", 5, cwd=tmp_path)
+    assert output.count("Epoch 5/5") == 1
+    assert float(output.partition("Validation accuracy:")[2].split()[0]) > 0.85

@@ -255,7 +255,8 @@ def extra_variables(model: keras.Model) -> dict[str, Any]:
 def replica_states(model: keras.Model) -> dict[str, Any]:
     """Each replica has its own moving means, and Keras saves only the first one's."""
     states = (w for layer in _keras.all_layers(model) for w in _keras.never_trained_weights(layer))
-    return {f"replica/{index}": weight for index, weight in enumerate(states)}
+    # A quantized kernel is no state, and every worker would send a copy of it at each save.
+    return {f"replica/{n}": w for n, w in enumerate(states) if not w.dtype.endswith("int8")}
 
 
 def extra_state(model: keras.Model) -> dict[str, Any]:

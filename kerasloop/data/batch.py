@@ -42,6 +42,7 @@ class BatchSpec:
     dtypes: tuple[Any, ...]  # Only a leaf with one of NumPy's is copied into a block.
     most_batches: int = MAX_BLOCK_STEPS  # Fewer if no more can come in a row, to save padding.
     leaders: Leaders | None = None
+    _: dataclasses.KW_ONLY
     fraction: float | None = None  # Of the rows on all workers, if it is only this one's part.
 
     @classmethod
@@ -153,6 +154,10 @@ class Batches(NamedTuple):
     block: Block
     start: int
     stop: int
+
+    @property
+    def steps(self) -> int:
+        return self.stop - self.start
 
 
 def padded(batches: np.ndarray, length: int) -> np.ndarray:

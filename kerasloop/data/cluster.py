@@ -118,7 +118,7 @@ class Workers(Cluster):
 
     def _is_of_transport(self, error: Exception) -> bool:
         """PyTorch and JAX raise plain errors, which name the library."""
-        return bool(re.search(r"\b(gloo|nccl)", str(error), re.IGNORECASE))
+        return bool(re.search(r"\b(gloo|nccl)\b", str(error), re.IGNORECASE))
 
     def _gather(self, data: np.ndarray) -> np.ndarray:
         """Returns a row for each worker, in any order."""
@@ -166,4 +166,6 @@ def unpacked(nesting: Any, columns: list[Any], leaders: Any) -> Block:
     columns = [c if isinstance(c, np.ndarray) else [*map(backend.from_plain, c)] for c in columns]
     leaves = [c[0, ...] if isinstance(c, np.ndarray) else c[0] for c in columns]
     spec = BatchSpec.of(flatten(nesting, [], sequence=None, joins_scalars=False), leaves)
-    return Block(dataclasses.replace(spec, leaders=leaders), columns, len(columns[0]))
+    return Block(
+        dataclasses.replace(spec, leaders=leaders), columns, max(map(len, columns), default=1)
+    )

@@ -41,9 +41,7 @@ class BroadcastFeed(Feed):
 
         def read() -> Any:
             batches = Feed.next(self, max_steps, seconds)
-            return batches and packed(
-                batches.block.view(batches.start, batches.stop - batches.start)
-            )
+            return batches and packed(batches.block.view(batches.start, batches.steps))
 
         block = (sent := self._cluster.broadcast(read)) and unpacked(*sent)
         return Batches(block, 0, block.size) if block else None
@@ -101,11 +99,12 @@ class ShardedFeed(Feed):
         def offer() -> list[Any]:
             nonlocal batches
             if not (batches := Feed._next_in_pass(self, max_steps, seconds)):
-                return [max_steps, None, None, None]
+                room = self._first.spec.capacity if self._first else max_steps
+                return [min(max_steps, room), None, None, None]
             spec = batches.block.spec
             form = spec.shapes if self._is_whole(spec) else self._form(spec)
             checksums = [zlib.crc32(repr(one).encode()) for one in (form, spec)]
-            return [batches.stop - batches.start, _rows(batches.block), *checksums]
+            return [batches.steps, _rows(batches.block), *checksums]
 
         while True:
             offers = _Offers(*zip(*self._cluster.gather_results(offer), strict=True))
@@ -157,14 +156,12 @@ class _PartsFeed(ShardedFeed):
 
     def _for_step(self, block: Block | None, offers: _Offers, total: int) -> Block:
         has_rows, count = block is not None, len(self._cluster.local_replicas)
-        block = block or _repeated(self._stand_in(), min(offers.steps))
+        if block is None:  # A distributed dataset makes one without rows.
+            sample = self.source.sample(zeros=1)
+            block = _repeated(self._prepared(sample) if sample else self._first, min(offers.steps))
         if has_parts(block.spec):
             return joined_parts(split_parts(block), total)
         return joined_parts([_part(block, index, count, has_rows) for index in range(count)], total)
-
-    def _stand_in(self) -> Block:
-        sample = self.source.sample(zeros=1)
-        return self._prepared(sample) if sample else self._first
 
 
 class _WeighedFeed(ShardedFeed):
@@ -216,20 +213,18 @@ def _rows(block: Block) -> int:
 
 
 def _repeated(block: Block, steps: int) -> Block:
-    columns = [
-        c[:1].repeat(steps, 0) if isinstance(c, np.ndarray) else c * steps for c in block.columns
-    ]
+    columns = [c[:1].repeat(steps, 0) if isinstance(c, np.ndarray) else c for c in block.columns]
     return Block(block.spec, columns, steps)
 
 
 def _part(block: Block, index: int, count: int, has_rows: bool) -> Block:
-    columns = []
+    columns = list[Any]()
     for column, shape in zip(block.columns, block.spec.shapes, strict=True):
         start, stop = bounds(shape[0] * has_rows, index, count)
-        is_array = isinstance(column, np.ndarray)
-        columns.append(
-            column[:, start:stop] if is_array else [backend.rows_of(column[0], start, stop)]
-        )
+        if isinstance(column, np.ndarray):
+            columns.append(column[:, start:stop])
+        else:
+            columns.append([backend.rows_of(column[0], start, stop)])
     spec = BatchSpec.of(block.spec.structure, Block(block.spec, columns).leaves(0))
     return Block(spec, columns, block.size).view(0, block.size, leaders=block.spec.leaders)
 

@@ -208,7 +208,7 @@ class Steps:
             hooks.after(step, made.steps, made.logs)
 
     def quiet_steps(self, hooks: BatchHooks, most: float, deadline: float) -> int:
-        """Returns how many steps may pass, in however many blocks, before the workers must agree."""
+        """Returns how many steps may pass, in any number of blocks, before the workers agree."""
         may_stop = (
             hooks.has_any or not self.runner.may_make_several or self.feed.source.uses_model()
         )

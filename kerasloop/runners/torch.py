@@ -20,6 +20,7 @@ from kerasloop.runners.torch_workers import (
     ProcessReplicas,
     Unwrapped,
     average,
+    copy_chiefs,
     make_cluster,
     metric_totals,
 )
@@ -35,7 +36,7 @@ class TorchRunner(Runner):
     runs_python = True  # Between its graphs, a compiled step does too.
     runs_blocks = True  # The logs of a block come from the device at once.
     _watch: "ParameterWatch | None" = None
-    _shared: set[int] | None = None  # The weights that were shared, if a step may yet make more.
+    _shared: int | None = None  # How many weights were shared, if a step may yet make more.
     cluster_of = staticmethod(make_cluster)
 
     @property
@@ -45,14 +46,8 @@ class TorchRunner(Runner):
 
     def share_weights(self) -> None:
         if self._cluster.size > 1:
-            known, model = self._shared or set(), self._model
-            for weight in [
-                *model.weights,
-                *([] if known else backend.extra_variables(model).values()),
-            ]:
-                if id(weight) not in known:
-                    torch.distributed.broadcast(weight.value.detach(), 0)
-            self._shared = set(map(id, model.weights)) if self._shared is None else None
+            self._shared = len(self._model.weights)
+            copy_chiefs([*self._model.weights, *backend.extra_variables(self._model).values()])
 
     def reading_metrics(self) -> Context:
         return metric_totals(self._mixin) if self._cluster.size > 1 else super().reading_metrics()
@@ -107,8 +102,9 @@ class TorchRunner(Runner):
             if self._stop_is_asked() and not was_stopped:  # By the step itself.
                 break
         mark_built(model)
-        if self._shared is not None:
+        if self._shared is not None and self._shared < len(model.weights):
             self.share_weights()
+        self._shared = None
         return Job(len(made), lambda: BlockLogs.of_rows(_with_numbers(made)), is_new)
 
     def _step_eagerly(self, block: Block, index: int, step: Any = None) -> dict[str, Any]:
@@ -116,17 +112,13 @@ class TorchRunner(Runner):
         if model.training != (is_training := self._method == "train_step"):
             model.train(is_training)  # A batch hook may have called `predict`.
         self._begun += 1
-        step = step or self._step()
+        step, stand_in = step or self._step(), {}
         if self._cluster.size > 1:
-            replicas = ProcessReplicas(
-                self._mixin, self._cluster, self._source, block.spec.fraction
-            )
-            step = functools.partial(
-                replicas.run_custom_step if self._is_custom else replicas.run, step
-            )
-        stand_in = (
-            {"ddp_model": Unwrapped(model)} if self._is_custom and has_process_group() else {}
-        )
+            workers = ProcessReplicas(self._mixin, self._cluster, self._source, block.spec.fraction)
+            run = workers.run_custom_step if self._is_custom else workers.run
+            step = functools.partial(run, step)
+        if self._is_custom and has_process_group():
+            stand_in["ddp_model"] = Unwrapped(model)
         with torch.set_grad_enabled(is_training), patched(model, **stand_in):
             logs = self._measured(block.spec, functools.partial(step, batch))
             return {key: _kept(log) for key, log in logs.items()}

@@ -196,6 +196,11 @@ def metric_totals(mixin: MixinState, totals: list[Any] | None = None) -> Iterato
         yield
 
 
+def copy_chiefs(variables: list[Any]) -> None:
+    for variable in variables:
+        distributed.broadcast(variable.value.detach(), 0)
+
+
 def average(variables: list[keras.Variable]) -> None:
     totals = sums_over_workers([variable.value for variable in variables])
     for variable, total in zip(variables, totals, strict=True):

@@ -11,7 +11,8 @@ import numpy as np
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
 # Those of a source may also have "keras": the state of its own global seed generator, or None.
 Generators = dict[str, Any]
-# By a variable's role and place, such as "seed/0", its value on each local replica.
+# By a variable's role and place, such as "seed/0", its value on each local replica. Among
+# PyTorch's workers, "waiting/" holds accumulated gradients, whose mean is that of one process.
 Variables = dict[str, list[np.ndarray]]
 # By an attribute's name, and the keys of any dicts within it, a value as `codec.to_bytes` gives it.
 Attributes = dict[tuple[Any, ...], bytes]
@@ -45,6 +46,7 @@ class DataSignature(TypedDict, total=False):
     rows: int
     batches: int | None
     shuffle: bool | str
+    shares: int  # Only if each worker has its own, and no strategy has made them.
     members: dict[str, "DataSignature"]  # This and the next are a `Zip`'s.
     until: str
 
@@ -152,7 +154,7 @@ class InnerLoopState(TypedDict):
 
 
 class WorkerState(TypedDict):
-    """What differs between workers. The first one's data counts, but in a distributed dataset."""
+    """What differs between workers. The first one's data counts, unless each has a share."""
 
     variables: Variables  # Those that are no weights.
     training: InnerLoopState

@@ -66,7 +66,9 @@ def test_they_run_the_scripts_of_fit_stop_together_and_refuse_together(tmp_path)
 
 def test_they_resume_after_a_sigterm_to_one_and_the_death_of_one_and_the_run_can_move(tmp_path):
     codes, outputs, errors = two_workers(processes, tmp_path, "SIGTERM")
-    assert codes == [-signal.SIGTERM] * 2, "\n".join(text[-3000:] for text in errors)
+    assert codes[0] == -signal.SIGTERM, errors[0][-3000:]
+    # JAX aborts a worker that outlives the chief, even by a moment.
+    assert -codes[1] in [signal.SIGTERM, *[signal.SIGABRT] * (BACKEND == "jax")], errors[1][-3000:]
     assert [text.count("step") for text in outputs] == [3, 3]
     assert saved_step(tmp_path / "run") == 3
     codes, outputs, errors = two_workers(processes, tmp_path, "SIGKILL")

@@ -8,7 +8,7 @@ import signal
 import launching
 import pytest
 import replicated
-from helpers import ROOT, assert_close, run_isolated
+from helpers import ROOT, assert_close
 from launching import result_in
 
 pytestmark = pytest.mark.slow
@@ -38,8 +38,6 @@ def test_each_worker_reads_its_own_share_or_gets_the_chiefs_batches(tmp_path):
     chief, other = map(result_in, outputs)
     assert len(chief["rows"]) == 10
     assert sorted(chief["rows"] + other["rows"]) == list(range(20))
-    assert "differ between the chief and worker 1" in chief["other arrays"][1][0]
-    assert other["other arrays"][1] == []
     assert chief["failing"].startswith("RuntimeError: Worker 1 failed with InvalidArgumentError")
     assert "division by zero" in other["failing"]
     assert "NaN in x at [1, 1], in the part of replica 1" in chief["bad row"][0]
@@ -47,7 +45,7 @@ def test_each_worker_reads_its_own_share_or_gets_the_chiefs_batches(tmp_path):
     alone = contextlib.nullcontext
     for found in (chief, other):
         assert "only tuples and dicts of arrays" in found["unsendable"]
-        assert_close(found["other arrays"][0], replicated.other_arrays(alone, 0)[0])
+        assert_close(found["other arrays"], replicated.other_arrays(None, 0))
         assert_close(found["unusual"], replicated.unusual_batches(alone))
         assert_close(found["unbroken"], replicated.uneven_shares(None))
         assert found["resumed"] == [found["unbroken"]] * 2
@@ -73,9 +71,3 @@ def test_workers_resume_exactly_after_a_sigterm_to_one_and_the_death_of_one(tmp_
         assert resumed == unbroken
         assert_close(released, begun_alike)
         assert steps == 12 - 3
-
-
-def test_the_example_starts_two_workers_that_learn(tmp_path):
-    output = run_isolated(ROOT / "examples/two_workers.py", "--epochs", 5, cwd=tmp_path)
-    assert output.count("Epoch 5/5") == 1
-    assert float(output.split()[-1]) > 0.85

@@ -220,19 +220,20 @@ def test_torch_compile_trains_as_the_eager_engine_does_and_resumes(tmp_path, mak
     assert_close(resumed, train("eager", 2), tolerance=1e-4)
 
 
-def test_several_processes_are_refused_by_name(tmp_path, monkeypatch):
-    model = two_layers()
+def test_a_group_of_one_trains_alone_and_processes_without_one_are_refused(tmp_path, monkeypatch):
+    model, alone = two_layers(), two_layers()
+    alone.fit_custom(X, Y, **FIT)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        with pytest.raises(ValueError, match=r"under `torch\.distributed`"):
-            model.fit_custom(X, Y)
+        model.fit_custom(X, Y, **FIT)
     finally:
         torch.distributed.destroy_process_group()
+    assert_close(model, alone, 0)
     monkeypatch.setenv("WORLD_SIZE", "2")  # As `torchrun` does.
     for call in (model.fit_custom, model.evaluate_custom):
-        with pytest.raises(ValueError, match="several PyTorch processes"):
+        with pytest.raises(ValueError, match=r"distribution\.initialize"):
             call(X, Y)
 
 
