@@ -290,7 +290,16 @@ def stops(folder):
         model.optimizer.iterations.assign(0)
         model.fit_custom(X[:16], Y[:16], 4, **{"verbose": 0, **arguments})
         found[cause] = int(model.optimizer.iterations.numpy())
-    return found
+
+    def interrupting():  # No hook runs, so the workers do not agree after each step.
+        for index in itertools.count():
+            if RANK and index == 5:
+                os.kill(os.getpid(), signal.SIGINT)
+            yield X[:4], Y[:4]
+
+    with contextlib.suppress(KeyboardInterrupt):
+        model.fit_custom(interrupting, max_steps=10**6, verbose=0)
+    return found | {"Ctrl-C": int(model.optimizer.iterations.numpy())}
 
 
 def refusals():
@@ -307,6 +316,20 @@ def refusals():
     with scope(auto_shards=True):
         found["auto"] = error_of(two_layers().fit_custom, stream(*split_at(8)))
     return found
+
+
+def built_by_step():
+    class Late(kerasloop.CustomFitModel, keras.Model):
+        def train_step(self, data):
+            trained = self.dense(data).sum(), [weight.value for weight in self.dense.weights]
+            self.optimizer.apply(library.autograd.grad(*trained), self.dense.weights)
+
+    keras.utils.set_random_seed(RANK)
+    model = Late()
+    model.dense = layers.Dense(2)
+    model.compile("sgd")
+    model.fit_custom(X + RANK, batch_size=8, verbose=0)
+    return values(model.weights)
 
 
 def torch_only():
@@ -332,7 +355,8 @@ def torch_only():
     layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["rows", "units"]))
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="rows").scope():
         refusal = error_of(two_layers().fit_custom, X, Y)
-    alike = [one.tolist() for one in (*values(model.optimizer.variables), library.rand(3))]
+    alike = [*values(model.optimizer.variables), library.rand(3), *built_by_step()]
+    alike = [one.tolist() for one in alike]
     return {"sizes": sizes, "masks": masks, "alike": alike, "model parallel": refusal}
 
 
