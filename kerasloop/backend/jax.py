@@ -93,7 +93,8 @@ def assigning_in_parts(variables: Iterable[Any]) -> contextlib.ExitStack:
         )
 
     stack = contextlib.ExitStack()
-    for variable in (one for one in variables if not one.value.is_fully_addressable):
+    held = (one for one in variables if isinstance(one, keras.Variable))  # Not a stand-in.
+    for variable in (one for one in held if not one.value.is_fully_addressable):
         stack.enter_context(
             wrapped([variable], "assign", functools.partial(assign_parts, variable))
         )
