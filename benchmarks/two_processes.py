@@ -24,7 +24,7 @@ import kerasloop
 sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
 import two_workers
 
-INPUTS, ROWS, STEPS, ROUNDS = 784, 32, 200, 5  # The rows are one worker's, in a batch.
+INPUTS, ROWS, STEPS, ROUNDS = 784, 32, 200, 9  # The rows are one worker's, in a batch.
 IS_TORCH = keras.config.backend() == "torch"
 CASES = {
     "arrays": {},

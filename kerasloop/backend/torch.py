@@ -124,8 +124,8 @@ def summed_gradients(gradients: list[Any], like: list[Any], kept: int = 0) -> li
     own = [torch.zeros_like(tensor) if one is None else one for one, tensor in pairs]
     has = keras.ops.convert_to_tensor([one is not None for one in gradients], "float32")
     *sums, counts = sums_over_workers([*own[kept:], has])
-    found = zip(gradients, own[:kept] + sums, counts, strict=True)
-    return [total if one is not None or count else None for one, total, count in found]
+    found = enumerate(own[:kept] + sums)
+    return [total if gradients[at] is not None or counts[at] else None for at, total in found]
 
 
 @untraceable

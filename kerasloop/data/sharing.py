@@ -30,7 +30,7 @@ class _Offers(NamedTuple):
     steps: tuple[int, ...]
     rows: tuple[Any, ...]
     forms: tuple[Any, ...]  # Checksums of what must be the same for all.
-    specs: tuple[Any, ...]  # Checksums too.
+    shapes: tuple[Any, ...]  # Checksums too.
 
 
 class BroadcastFeed(Feed):
@@ -101,10 +101,7 @@ class ShardedFeed(Feed):
             if not (batches := Feed._next_in_pass(self, max_steps, seconds)):
                 room = self._first.spec.capacity if self._first else max_steps
                 return [min(max_steps, room), None, None, None]
-            spec = batches.block.spec
-            form = spec.shapes if self._is_whole(spec) else self._form(spec)
-            checksums = [zlib.crc32(repr(one).encode()) for one in (form, spec)]
-            return [batches.steps, _rows(batches.block), *checksums]
+            return [batches.steps, _rows(batches.block), *self._checksums(batches.block.spec)]
 
         while True:
             offers = _Offers(*zip(*self._cluster.gather_results(offer), strict=True))
@@ -124,6 +121,10 @@ class ShardedFeed(Feed):
     def _is_whole(self, spec: BatchSpec) -> bool:
         """Tells whether every worker has the whole batch, and the step takes its rows."""
         return not (self.source.is_distributed or has_parts(spec))
+
+    def _checksums(self, spec: BatchSpec) -> list[int]:
+        form = spec.shapes if self._is_whole(spec) else self._form(spec)
+        return [zlib.crc32(repr(one).encode()) for one in (form, (spec.shapes, spec.capacity))]
 
     def _form(self, spec: BatchSpec) -> Any:
         """Returns what the workers' parts of a batch must have in common."""
@@ -146,8 +147,12 @@ class ShardedFeed(Feed):
         if not self._first_total:
             raise ValueError(f"Cannot use {self.source.name}: it is empty, and gave no batch.")
         (had_batches,) = self._cluster.all_max(self.source.index)
-        self._cluster.gather_results(lambda: self.source.end_pass(bool(had_batches)))
-        if any(self._cluster.all_gather(self.source.exhausted)):
+
+        def end() -> bool:
+            self.source.end_pass(bool(had_batches))
+            return self.source.exhausted
+
+        if any(self._cluster.gather_results(end)):
             self.source.end_for_good()
 
 
@@ -196,7 +201,8 @@ class _JoinedFeed(ShardedFeed):
     def _for_step(self, block: Block | None, offers: _Offers, total: int) -> Block:
         cluster, own = self._cluster, block and split_parts(block)[0]
         devices = cluster.replicas // cluster.shares
-        if own and len(set(offers.specs)) == 1 and not any(s[0] % devices for s in own.spec.shapes):
+        divides = own and not any(shape[0] % devices for shape in own.spec.shapes)
+        if own and divides and len(set(offers.shapes)) == 1:
             return own.view(0, own.size, fraction=1 / cluster.shares)
         by_share = dict(cluster.gather_results(lambda: (cluster.share, own and packed(own))))
         sent = (one for _, one in sorted(by_share.items()) if one)

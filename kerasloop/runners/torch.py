@@ -99,8 +99,8 @@ class TorchRunner(Runner):
                 made.append(self._step_eagerly(block, index, step))
             if halts_on_nan and not is_finite(made[-1].get("loss")):  # It waits for the device.
                 break
-            if self._stop_is_asked() and not was_stopped:  # By the step itself.
-                break
+            if self._stop_is_asked() and not was_stopped and self._cluster.size == 1:
+                break  # The step itself has asked. Workers can only stop together.
         mark_built(model)
         if self._shared is not None and self._shared < len(model.weights):
             self.share_weights()

@@ -129,7 +129,8 @@ class ProcessReplicas(Replicas):
         if not isinstance(found, tuple):  # Logs alone.
             return found
         objectives, gradients, counts, logs = found
-        objectives, counts = _totals((objectives, counts))
+        if objectives or counts:
+            objectives, counts = _totals((objectives, counts))
         return objectives, gradients, counts, logs
 
     def holds(self, condition: Callable[[Any], Any], data: Any) -> Any:
@@ -173,7 +174,7 @@ class ProcessReplicas(Replicas):
     def logs(self, model: keras.Model, computed: Logs) -> Logs:
         self._uncount()
         with metric_totals(self._mixin, self._metric_totals):
-            return _totals(computed) | _alone(self._read_metrics)
+            return (computed and _totals(computed)) | _alone(self._read_metrics)
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:
