@@ -38,7 +38,7 @@ from kerasloop.utils.wrapping import wrapped
 
 X, Y = regression(23)
 RANK = int(os.environ["RANK"]) if __name__ == "__main__" else None  # None is the one process.
-DRAWS = int(os.environ.get("KERASLOOP_EXAMPLES", 6)) // (3 if BACKEND == "jax" else 1)
+DRAWS = int(os.environ.get("KERASLOOP_EXAMPLES", 8)) // (2 if BACKEND == "jax" else 1)
 FIRST_SEED = int(os.environ.get("KERASLOOP_SEED", 0))
 
 

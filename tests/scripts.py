@@ -33,7 +33,7 @@ import kerasloop
 from kerasloop import Update
 
 # For a long search: KERASLOOP_EXAMPLES=250 pytest -n 2 tests/test_generated.py
-EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 6))
+EXAMPLES = int(os.environ.get("KERASLOOP_EXAMPLES", 8))
 FIRST_SEED = int(os.environ.get("KERASLOOP_SEED", 0))
 SEEDS = [FIRST_SEED, FIRST_SEED + 1]
 # An example takes seconds, so shrinking would take hours.
