@@ -18,6 +18,8 @@ from kerasloop.utils.wrapping import (
     wrapped_in_thread,
 )
 
+_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+
 is_default = Private("keras.src.utils.python_utils:is_default")
 global_seed_generator = Private("keras.src.random.seed_generator:global_seed_generator")
 mask_of = Private("keras.src.backend.common.masking:get_keras_mask")
@@ -149,8 +151,9 @@ losses_module = Private("keras.src.losses.loss:")
 _masked_weights = Private("keras.src.losses.loss:apply_mask")
 REDUCE_LOSS = "reduce_weighted_values"
 SCALE_LOSS, UNSCALE_LOSS = "scale_loss_for_distribution", "unscale_loss_for_distribution"
+TRACES_GRADIENTS = _VERSION >= (3, 16)  # On PyTorch, `fit` then compiles its step as one graph.
 # Before Keras 3.14, an activity regularizer gives a sum over the rows.
-AVERAGES_ACTIVITY = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 14)
+AVERAGES_ACTIVITY = _VERSION >= (3, 14)
 
 
 def loss_count(values: Any, sample_weight: Any, mask: Any, reduction: Any, **_: Any) -> Any:
@@ -228,6 +231,8 @@ def metric_direction(metric: keras.Metric) -> str | None:
     return {"up": "max", "down": "min"}.get(getattr(metric, "_direction", ""))
 
 
+# A model's attributes with which Keras's step on PyTorch takes gradients as `torch.compile` can.
+COMPILED = {"_jit_compile": True, "_run_eagerly": False}
 REGULARIZER = "_regularizer"  # A variable's.
 STORAGE = "_value"  # A variable's, which `value` may cast.
 RATE = "_learning_rate"  # An optimizer's variable, schedule or function.
@@ -283,6 +288,7 @@ READ_STATE = "get_global_attribute"
 READ_BY_LAYERS_AND_VARIABLES = ("current_call_ctx", "stateless_scope")
 random_module = Private(f"keras.src.backend.{keras.config.backend()}.random:")
 DRAW_SEED = "draw_seed"  # Each of its functions calls this one.
+SEEDED_GENERATOR = "torch_seed_generator"  # On PyTorch, each seeded one calls this.
 
 
 def existing_global_seed_generator() -> keras.random.SeedGenerator | None:

@@ -138,7 +138,7 @@ class CustomFitModel:
             checkpoint: A folder or a `kerasloop.Checkpoint`. The run is saved there, and the same
                 call goes on from there, exactly.
             engine: `"auto"` or `"eager"`. Also `"xla"` and `"graph"` on TensorFlow, `"xla"` on
-                JAX, and `"compile"` on PyTorch.
+                JAX, and `"graph"` and `"compile"` on PyTorch.
             max_block_steps: The most steps in one compiled call. 1 also turns off reading ahead.
             record_steps: Whether `history.steps` gets each step's loss, learning rate and gradient
                 norm. `"layers"` adds the gradient norm of each layer.
@@ -289,6 +289,15 @@ class CustomFitModel:
             listed = self._inherited().non_trainable_variables
             known = set(map(id, listed))
             return listed + [state for state in recurrent_states(self) if id(state) not in known]
+
+    if keras.config.backend() == "torch":
+
+        def make_train_function(self: Any, force: bool = False) -> Any:
+            is_new = force or self.train_function is None
+            result = self._inherited().make_train_function(force)
+            if is_new and self.jit_compile:
+                self.train_function = backend.in_one_graph(self, self.train_function)
+            return result
 
     def get_compile_config(self) -> dict[str, Any]:
         config = self._inherited().get_compile_config()

@@ -202,6 +202,7 @@ def _losses(
                     f"The sweep needs {len(rates) * every} batches, but the data ran out and "
                     "cannot restart. Pass a function that returns a new iterator, or fewer `steps`."
                 )
+            training.report()
             if (loss := training.logs.get(key, training.logs.get("loss"))) is None:
                 raise ValueError(
                     f"The sweep needs the log 'loss'. Received {listed(training.logs)}."

@@ -26,7 +26,7 @@ LAYERS += ["replacing", "rate_finder", "kerasloop"]
 LIBRARY_USERS = {
     "tensorflow": r"_tf|.*/(tensorflow|tf_\w+)|data/tfdata|callbacks/tools",
     "jax": r"(backend|runners)/jax(_\w+)?",
-    "torch": r"(backend|runners)/torch(_workers)?",
+    "torch": r"(backend|runners)/torch(_\w+)?",
 }
 
 

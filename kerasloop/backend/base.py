@@ -286,6 +286,16 @@ def dense_if_needed(value: Any) -> Any:
     return value
 
 
+def is_on_device(value: Any) -> bool:
+    """Tells a dense tensor on an accelerator, which reaches the step without passing the host."""
+    return False
+
+
+def device_generator() -> Any:
+    """Returns the state of the accelerator's global generator as a variable, if there is one."""
+    return None
+
+
 def to_components(value: Any) -> list[Any]:
     """Returns the dense arrays that a leaf is made of."""
     return [value]

@@ -353,6 +353,12 @@ def composite_dtype(value: Any) -> Any:
     return ("key", value.dtype) if _is_key(value) else None
 
 
+def is_on_device(value: Any) -> bool:
+    """Workers agree on their batches through NumPy."""
+    is_dense = isinstance(value, jax.Array) and not _is_key(value) and jax.process_count() == 1
+    return is_dense and all(device.platform != "cpu" for device in value.devices())
+
+
 def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 

@@ -42,6 +42,22 @@ def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> 
         return step(*args, **kwargs)
 
 
+def in_one_graph(model: keras.Model, function: Callable) -> Callable:
+    """Keras does this for its own step, but not once a class has the mixin's."""
+    config = torch._dynamo.config
+    is_keras = not (is_overridden(model, "train_step") or has_process_group())
+    may_trace = is_keras and _keras.TRACES_GRADIENTS and hasattr(config, "trace_autograd_ops")
+    return config.patch(trace_autograd_ops=True)(function) if may_trace else function
+
+
+def device() -> torch.device:
+    return keras.ops.zeros(()).device
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_cpu
+
+
 def gradients(function: Objectives, variables: Mapping[str, Any]) -> tuple[Any, Any]:
     """Takes one backward pass for each distinct objective, and leaves every `.grad` alone."""
     with torch.enable_grad():
@@ -233,11 +249,15 @@ def generator_variables(model: keras.Model) -> list[TorchVariable]:
     """Includes the global generators, from which dropout without a seed draws."""
     generators = [*held_by(_keras.all_layers(model), torch.Generator), torch.default_generator]
     found = [TorchVariable(generator.get_state, generator.set_state) for generator in generators]
-    if (device := keras.ops.zeros(()).device).type != "cpu":
-        module = torch.get_device_module(device)
-        calls = module.get_rng_state, module.set_rng_state
-        found.append(TorchVariable(*(functools.partial(call, device=device) for call in calls)))
-    return found
+    return [*found, *filter(None, [device_generator()])]
+
+
+def device_generator() -> TorchVariable | None:
+    if (own := device()).type == "cpu":
+        return None
+    module = torch.get_device_module(own)
+    calls = module.get_rng_state, module.set_rng_state
+    return TorchVariable(*(functools.partial(call, device=own) for call in calls))
 
 
 def extra_variables(model: keras.Model) -> dict[str, Any]:
@@ -301,6 +321,6 @@ def dense_if_needed(value: Any) -> Any:
 
 def to_components(value: Any) -> list[Any]:
     if not composite_dtype(value):
-        return [value]
+        return [value.cpu() if is_on_device(value) else value]
     entries = value.coalesce().cpu()
     return [entries.indices(), entries.values()]

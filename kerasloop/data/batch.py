@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -305,6 +306,8 @@ class Narrowing:
         return block.with_columns([self._narrowed(c[: block.size]) if w else c for c, w in pairs])
 
     def _narrowed(self, column: Any) -> Any:
+        if backend.is_on_device(column[0]):
+            return [ops.cast(column[0], keras.config.floatx())]
         wide = as_leaf(column[0])[None] if isinstance(column, list) else column
         if not self._warned and loses_digits(wide):
             self._warned = True

@@ -99,6 +99,11 @@ def as_leaf(value: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def as_step_leaf(value: Any) -> Any:
+    """Is `as_leaf`, but leaves a tensor on its accelerator."""
+    return value if backend.is_on_device(value) else as_leaf(value)
+
+
 def _from_columns(table: Any) -> np.ndarray:
     """Converts a column or a frame of Polars or Arrow, whose nulls NumPy would turn into NaN."""
     is_frame = hasattr(table, "columns")
@@ -199,7 +204,7 @@ class FrameRows:
 
 def by_rows(value: Any, is_task: bool) -> Any:
     """Returns something with a `shape`, that takes a slice or an array of row numbers."""
-    if _is_scipy(value):
+    if _is_scipy(value) or (backend.is_on_device(value) and hasattr(value, "detach")):
         return CompositeRows(value)
     if hasattr(value, "iloc"):  # A KerasHub task reads a series as an array of one axis.
         return as_leaf(value) if is_task and value.ndim == 1 else FrameRows(value)
@@ -242,11 +247,13 @@ class StoredRows:
 
 
 class CompositeRows:
-    """The rows of a ragged or sparse array. Its floats become `floatx`, as in `fit`."""
+    """The rows of a ragged or sparse array, or of one on a device. Floats become `floatx`."""
 
     def __init__(self, array: Any) -> None:
         self.shape = array.shape
-        if hasattr(array, "index_select"):  # Torch's takes no slice.
+        if backend.is_on_device(array):
+            self._take = array.detach().__getitem__
+        elif hasattr(array, "index_select"):  # Torch's takes no slice.
             numbers = keras.ops.arange(len(array), dtype="int64").to(array.device)
             self._take = lambda rows: array.index_select(0, numbers[rows])
         else:
@@ -254,7 +261,7 @@ class CompositeRows:
             self._take = sliceable.__getitem__
 
     def __getitem__(self, rows: slice | np.ndarray) -> Any:
-        leaf = as_leaf(self._take(rows))
+        leaf = as_step_leaf(self._take(rows))
         is_float = keras.backend.is_float_dtype(leaf.dtype)
         return keras.ops.cast(leaf, keras.config.floatx()) if is_float else leaf
 

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerasloop import _keras
+from kerasloop import _keras, backend
 
-States = dict[str, Any]  # By "numpy", "python", "torch" and "keras".
+States = dict[str, Any]  # By "numpy", "python", "torch", its "device", and "keras".
 
 _NAMES = ("numpy", "python", "torch")
 
@@ -27,6 +27,8 @@ def capture(names: Collection[str] = _NAMES) -> States:
         states["python"] = version, np.array(words, np.uint32).tobytes(), spare
     if "torch" in names and (torch := sys.modules.get("torch")):  # A loader's, on any backend.
         states["torch"] = torch.get_rng_state().numpy().tobytes()
+        if generator := backend.device_generator():
+            states["device"] = np.asarray(generator).tobytes()
     return states
 
 
@@ -47,6 +49,8 @@ def restore(states: States) -> None:
         random.setstate((version, tuple(np.frombuffer(words, np.uint32).tolist()), spare))
     if "torch" in states and (torch := sys.modules.get("torch")):
         torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+    if "device" in states and (on_device := backend.device_generator()):
+        on_device.assign(np.frombuffer(bytearray(states["device"]), np.uint8))
     if "keras" in states:
         generator = states["keras"] and keras.random.SeedGenerator(0)
         if generator:
@@ -121,8 +125,11 @@ def _derived(name: str) -> States:
 
 
 def _torch_stream(seed: int) -> States:
-    generator = sys.modules["torch"].Generator().manual_seed(seed)
-    return {"torch": generator.get_state().numpy().tobytes()}
+    torch, outer = sys.modules["torch"], capture(["torch"])
+    (torch if "device" in outer else torch.default_generator).manual_seed(seed)
+    seeded = capture(["torch"])
+    restore(outer)
+    return seeded
 
 
 def _numpy_state() -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerasloop import backend
 from kerasloop.data import randomness
 from kerasloop.data.batch import Block, arrays_in, checksum
 from kerasloop.data.convert import floatx
@@ -363,8 +364,11 @@ class StreamSource(Source):
             return
         if not (drawn.first or self._stream.passes or self._was_read):
             self._first_fingerprints = _fingerprints(block, 0)
-        if self._stream.replays and not block.spec.stacks:
-            _fingerprints(block, 0)  # Now, since the step may change a batch that is not copied.
+        is_shared = not (block.spec.stacks or any(map(backend.is_on_device, block.leaves(0))))
+        if (
+            self._stream.replays and is_shared
+        ):  # The step may change it. A download waits for a save.
+            _fingerprints(block, 0)
         expected, self._expected = self._expected, None
         if expected is not None and expected not in _candidates(block, 0):
             warn(

@@ -45,6 +45,7 @@ class Reading:
     name: str  # For messages, such as "the training data".
     argument: str  # As the user would write it.
     interruptible: Callable[[], Context]  # Surrounds each read.
+    launching: Context  # Entered before a source first uses the model, to wait for any steps.
     cluster: Cluster
     folder: pathlib.Path | None = None  # Of the call's checkpoint.
     batch_size: int | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import numbers
 import operator
@@ -18,7 +19,7 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.data import randomness
 from kerasloop.data.batch import MAX_BLOCK_STEPS, OPAQUE, BatchSpec, Block, arrays_in, split_parts
-from kerasloop.data.convert import as_leaf, is_array
+from kerasloop.data.convert import as_leaf, as_step_leaf, is_array
 from kerasloop.data.source import Order, Reading
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import reachable
@@ -121,19 +122,20 @@ class Stream:
         """Surrounds its code, to notice any call of a layer or of `predict`, or a variable read."""
 
         def reading_state(read: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
-            self.uses_model |= name in _keras.READ_BY_LAYERS_AND_VARIABLES
-            return read(name, *args, **kwargs)
+            call = functools.partial(read, name, *args, **kwargs)
+            return using(call) if name in _keras.READ_BY_LAYERS_AND_VARIABLES else call()
 
-        def making(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.uses_model = True
-            return make(*args, **kwargs)
+        def using(use: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.reading.launching:
+                self.uses_model = True
+            return use(*args, **kwargs)
 
         stack = contextlib.ExitStack()
         if not self.uses_model:
             module, model = _keras.state_module.target, self.reading.model
             stack.enter_context(wrapped([module], _keras.READ_STATE, reading_state))
             for method in ("make_predict_function", "make_test_function"):  # A trace runs no layer.
-                stack.enter_context(wrapped([model], method, making))
+                stack.enter_context(wrapped([model], method, using))
         return stack
 
     def sample(self, rows: int) -> Block | None:
@@ -241,7 +243,9 @@ class Stream:
         leaves: list[Any] = []
         try:
             structure = flatten(batch, leaves, *self._nesting)
-            return structure, list(map(self._torch_leaf if self._is_torch else as_leaf, leaves))
+            return structure, list(
+                map(self._torch_leaf if self._is_torch else as_step_leaf, leaves)
+            )
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 

@@ -130,14 +130,15 @@ class DatasetStream(Stream):
                 self._alike += block.size
 
     def _read_bulk(self, into: list[Drawn], spec: BatchSpec, count: int) -> None:
-        if self._bulk is None or self._bulk.spec != spec:
-            self._bulk = _Bulk(spec)
-        try:
-            status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
-        finally:
-            block = self._bulk.take()
-            into.append(Drawn(block, self.index, []))
-            self.index += block.size
+        with tf.device("CPU:0"):  # Or the batches would go to an accelerator, and back.
+            if self._bulk is None or self._bulk.spec != spec:
+                self._bulk = _Bulk(spec)
+            try:
+                status, odd_leaves = self._bulk.fill(self._dataset_iterator, count)
+            finally:
+                block = self._bulk.take()
+                into.append(Drawn(block, self.index, []))
+                self.index += block.size
         self.drained = status == _ENDED
         if status == _CHANGED:
             self._odd_batches.append(tf.nest.pack_sequence_as(self.data.element_spec, odd_leaves))

@@ -50,6 +50,7 @@ class EvaluatedSet:
             call.display.update(count, steps.logs)
             if call.agree(call.model.stop_evaluating, save) and done % hooks.stride == 0:
                 break
+        steps.report()
         hooks.finish(done, steps.logs)
         steps.feed.end_epoch(ends_pass=True)
         if member := steps.feed.ending()[1]:

@@ -1,5 +1,6 @@
 """The steps on one source, a block at a time, and what all steps of one call share."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -38,6 +39,17 @@ _MOST_READ_SECONDS = 0.1  # Steps may be waiting for these batches.
 _WORTH_OVERLAP_SECONDS = 0.001
 
 
+class _Launched(NamedTuple):
+    """A block whose steps are counted, and whose logs nothing has seen yet."""
+
+    first: int  # The epoch's step.
+    steps: int
+    result: Callable[[], tuple[BlockLogs, float]]  # With the seconds that it took.
+    hooks: BatchHooks
+    look: Callable[[BlockLogs], None]
+    may_wait: bool  # Until the next block is launched.
+
+
 class Call:
     """What a call needs, whether it trains, evaluates or sweeps."""
 
@@ -51,6 +63,7 @@ class Call:
         self.arguments = arguments
         self.cleanup = cleanup  # Undoes everything, however the call ends.
         self.folder = arguments.checkpoint and arguments.checkpoint.directory.resolve()
+        self.launching = threading.RLock()  # Held while another thread has the model's variables.
         self.stopwatch = Stopwatch()
         cleanup.callback(self.stopwatch.lap)
         self.signals = cleanup.enter_context(Signals(bool(self.folder), is_alone=cluster.size == 1))
@@ -65,7 +78,7 @@ class Call:
 
     def reading(self, method: str, name: str, argument: str = "x", **terms: Any) -> Reading:
         terms |= {"interruptible": self.signals.interruptible, "folder": self.folder}
-        terms |= {"cluster": self.cluster}
+        terms |= {"cluster": self.cluster, "launching": self.launching}
         return Reading(model=self.model, method=method, name=name, argument=argument, **terms)
 
     def training_data(self) -> Reading:
@@ -110,7 +123,7 @@ class Steps:
             record_steps=is_training and arguments.record_steps,
             watches_effects=is_undone or (is_training and bool(call.folder)),
         )
-        self.logs: dict[str, Any] = {}  # Of the last step.
+        self.logs: dict[str, Any] = {}  # Of the last step that was reported.
         self.is_whole = True  # No step is half done, so the run could be saved.
         self._is_announced = False  # The next step's first hook has been called.
         self._max_block_steps = arguments.max_block_steps or math.inf
@@ -118,10 +131,12 @@ class Steps:
         self._reading: TimePart = "reading" if is_training else "validation"  # For the waiting.
         self._step_seconds = 0.0  # As last measured.
         self._steps_ahead = 0  # How many batches to read while the present ones run.
+        self._unreported: collections.deque[_Launched] = collections.deque()
         self._spent = 0  # The batches up to one whose step failed.
         self._constants: dict[Any, Any] | None = None  # What all the batches have had in common.
         call.cleanup.callback(lambda: source.close(self._spent))
-        self._thread = call.cleanup.enter_context(ThreadPoolExecutor(1, "kerasloop"))
+        # One waits for the logs of a block, while the other launches the next.
+        self._threads = call.cleanup.enter_context(ThreadPoolExecutor(2, "kerasloop"))
 
     def first_block(self) -> Block:
         """Returns the first batch without using it up."""
@@ -147,8 +162,9 @@ class Steps:
         """Makes steps from the epoch's step `step`. Returns how many, or 0 at the epoch's end."""
         if (batches := self.read(step, hooks, math.inf, math.inf)) is None:
             return 0
-        self.report(made := self.run(batches, step, hooks), step, hooks)
-        return made.steps
+        steps = self.run(batches, step, hooks, lambda _: None)
+        self.report(waits=False)
+        return steps
 
     def read(self, step: int, hooks: BatchHooks, most: float, deadline: float) -> Batches | None:
         """Returns batches for `most` steps and until the `deadline`, or None at the epoch's end."""
@@ -156,7 +172,7 @@ class Steps:
         # A source that may depend on the run is read just before each step.
         may_depend = hooks.is_immediate or self.runner.runs_python or source.uses_model()
         in_lockstep = (may_depend and source.runs_user_code) or self._max_block_steps == 1
-        most = min(most, self._max_block_steps, feed.steps_left, hooks.steps_until_due(step))
+        most = min(most, self._max_block_steps, feed.steps_left, self._until_due(step, hooks))
         most = most if self.runner.may_make_several and not in_lockstep else 1
         count = steps_per_block(most, deadline - time.monotonic(), self._step_seconds)
         if feed.hooks_go_first(in_lockstep):
@@ -175,37 +191,65 @@ class Steps:
             return Batches(batches.block.view(batches.start, 1, most_batches=room), 0, 1)
         return batches
 
-    def run(self, batches: Batches, step: int, hooks: BatchHooks) -> BlockLogs:
-        """Makes the steps on these batches, or on the first of them."""
+    def run(self, batches: Batches, step: int, hooks: BatchHooks, look: Callable) -> int:
+        """Makes the steps on these batches, or on the first of them, and returns how many.
+
+        `report` will let `look` see their logs, before any hook does.
+        """
         self._announce(step, hooks)
         self.is_whole, started = False, time.perf_counter()
+
+        def result() -> tuple[BlockLogs, float]:
+            return job.result(), time.perf_counter() - started
+
+        def finish() -> tuple[BlockLogs, float]:
+            if job.launch:
+                job.launch()
+            return result()
+
         try:
             job = self.runner.start(batches, hooks.halts_on_nan)
-            made, ended = self._finish(job)
+            if job.launch and self._may_wait(job, step, hooks):
+                self._beside_reading(job, job.launch)
+                launched = _Launched(
+                    step, job.steps, self._threads.submit(result).result, hooks, look, True
+                )
+            else:
+                made = self._beside_reading(job, finish)
+                launched = _Launched(step, made[0].steps, lambda: made, hooks, look, False)
         except Exception as error:
             begun = self.runner.steps_begun()
+            self.report()
             self.is_whole, self._spent = not (begun or self.feed.preprocesses), max(begun, 1)
             self._add_note(error, step + self._spent - 1)
             raise
-        self._step_seconds, self._is_announced = (ended - started) / made.steps, False
+        self._is_announced = False
+        self._unreported.append(launched)
         if job.compiles:
             self._stopwatch.lap("compiling")
-        self.feed.use(made.steps)
-        self.logs = made.logs(made.steps - 1)
+        self.feed.use(launched.steps)
         if self._steps_ahead and self._reading == "reading" and self.feed.source.uses_model():
             warn(
                 f"One batch of {self.feed.source.name} was read ahead of its step, and then turned "
                 "out to use a Keras layer or variable. If that was the model's, the batch saw "
                 "older weights. The later ones do not. To be exact, pass `max_block_steps=1`."
             )
-        return made
+        return launched.steps
 
-    def report(self, made: BlockLogs, step: int, hooks: BatchHooks) -> None:
-        """Calls the batch hooks."""
-        self.is_whole = True
-        is_late = self._steps_ahead and hooks.needs_each_step and self.feed.source.runs_user_code
-        with self._hook_randomness.active() if is_late else contextlib.nullcontext():
-            hooks.after(step, made.steps, made.logs)
+    def report(self, waits: bool = True) -> None:
+        """Takes the logs and calls the batch hooks. Unless it `waits`, one block may run on."""
+        queue = self._unreported
+        while queue and (waits or len(queue) > 1 or not queue[0].may_wait):
+            first, steps, result, hooks, look, _ = queue.popleft()
+            made, seconds = result()  # With any time in the device's queue, which is the safe side.
+            self.logs, self._step_seconds = made.logs(steps - 1), seconds / steps
+            look(made)
+            self.is_whole |= not waits
+            is_late = self._steps_ahead and hooks.needs_each_step
+            is_late = is_late and self.feed.source.runs_user_code
+            with self._hook_randomness.active() if is_late else contextlib.nullcontext():
+                hooks.after(first, steps, made.logs)
+        self.is_whole |= not waits
 
     def quiet_steps(self, hooks: BatchHooks, most: float, deadline: float) -> int:
         """Returns how many steps may pass, in any number of blocks, before the workers agree."""
@@ -260,21 +304,33 @@ class Steps:
         """Hooks that run late get generators of their own, or they would race the source's."""
         return SourceRandomness(private="batch hooks")
 
-    def _finish(self, job: Job) -> tuple[BlockLogs, float]:
-        """Returns the job's result, and when it came. Meanwhile, reads ahead on this thread."""
-        is_worthwhile = job.steps * self._step_seconds > _WORTH_OVERLAP_SECONDS
-        reads = is_worthwhile and not self.feed.source.uses_model()
+    def _until_due(self, step: int, hooks: BatchHooks) -> float:
+        unseen = sum(block.steps for block in self._unreported)
+        return hooks.steps_until_due(step - unseen) - unseen
+
+    def _may_wait(self, job: Job, step: int, hooks: BatchHooks) -> bool:
+        """Tells whether the job's logs can. Workers would not agree on that."""
+        is_watched = hooks.needs_each_step or hooks.halts_on_nan or self._call.cluster.size > 1
+        return self._is_long(job) and not is_watched and job.steps < self._until_due(step, hooks)
+
+    def _is_long(self, job: Job) -> bool:
+        return job.steps * self._step_seconds > _WORTH_OVERLAP_SECONDS
+
+    def _beside_reading(self, job: Job, work: Callable[[], Any]) -> Any:
+        """Returns the result of the work. Meanwhile, reads ahead on this thread."""
+        reads = self._is_long(job) and not self.feed.source.uses_model()
         if not (reads and self.feed.wants_more(job.steps, self._steps_ahead)):
-            return job.result(), time.perf_counter()
+            return work()
         started, ended = threading.Event(), []
 
-        def wait() -> tuple[BlockLogs, float]:
-            started.set()
-            made = job.result()
+        def elsewhere() -> Any:
+            with self._call.launching:
+                started.set()
+                result = work()
             ended.append(time.monotonic())
-            return made, time.perf_counter()
+            return result
 
-        waiting = self._thread.submit(wait)
+        waiting = self._threads.submit(elsewhere)
         started.wait()  # Otherwise reading could hold the interpreter before the steps begin.
         block = self.feed.read_ahead(self._read_seconds(self._steps_ahead))
         if ended:  # Only what outlasts the steps counts as time for reading.

@@ -30,6 +30,7 @@ from kerasloop.checkpoint.parts import (
 )
 from kerasloop.checkpoint.settings import ScriptSettings, differences
 from kerasloop.data import randomness
+from kerasloop.data.batch import Batches
 from kerasloop.data.convert import is_finite
 from kerasloop.data.opening import open_source, open_split
 from kerasloop.data.source import Reading, SourceInterrupted
@@ -136,9 +137,9 @@ class Trainer:
             params = self.arguments.callback_params(self.training.feed.length)
             self.callbacks.set_model(self.model, params)
             self.callbacks.attach(self.validation.names, journal, call.cleanup)
-        history.engine = runner.engine
+        history.engine = runner.shown_engine
         history.steps = self.record.columns if self.arguments.record_steps else {}
-        call.cleanup.callback(lambda: setattr(history, "engine", runner.engine))
+        call.cleanup.callback(lambda: setattr(history, "engine", runner.shown_engine))
         call.cleanup.enter_context(call.mixin.training())
         self.model.stop_training = False
         _keras.take_restored_epoch(self.model)  # `fit` leaves it behind.
@@ -206,6 +207,7 @@ class Trainer:
             quiet = self.training.quiet_steps(hooks, self._until_save(), self._deadline)
             quiet = self._between_blocks(quiet, saves_later=is_over or progress.stopped)
             agrees_at = progress.step + quiet if self.cluster.size > 1 else 0
+        self.training.report()
         is_spent = self._budget_left() <= 0
         if self.checkpointer and (self._out_of_time or is_spent):
             is_over = progress.stopped or progress.epoch_step == length
@@ -232,29 +234,34 @@ class Trainer:
             self._save(only_new_steps=True, waits=False)
         if self._is_first_block:
             self.validation.check(training, batches)
-        made = training.run(batches, first, hooks)
-        if self._is_first_block:
-            self.validation.check_names(training.logs)
-        if self.arguments.record_steps:
-            self._record(made)
-        self._divergence.look(batches, made.columns.get("loss", []), progress.epoch, first)
-        progress.step, progress.epoch_step = progress.step + made.steps, first + made.steps
-        self._is_first_block = False
+        look = functools.partial(self._look, batches, dataclasses.replace(progress))
+        steps = training.run(batches, first, hooks, look)
+        progress.step, progress.epoch_step = progress.step + steps, first + steps
         try:
-            training.report(made, first, hooks)
+            training.report(waits=False)
         finally:
             progress.stopped = self.model.stop_training and progress.epoch_step % hooks.stride == 0
-        return made.steps
+        return steps
 
-    def _record(self, made: BlockLogs) -> None:
+    def _look(self, batches: Batches, before: Progress, made: BlockLogs) -> None:
+        """Takes the logs of a block. The next may be running."""
+        if self._is_first_block:
+            self.validation.check_names(self.training.logs)
+        if self.arguments.record_steps:
+            self._record(before.step, made)
+        losses = made.columns.get("loss", [])
+        self._divergence.look(batches, losses, before.epoch, before.epoch_step)
+        self._is_first_block = False
+
+    def _record(self, first: int, made: BlockLogs) -> None:
         keys = (key for key in made.columns if key.startswith(RECORDED))
         columns = {key.removeprefix(RECORDED): np.asarray(made.columns[key]) for key in keys}
         # A frozen update shows nothing, and still gets its keys.
         has_gaps = self._is_first_block and not is_overridden(self.model, "train_step")
         gaps = dict.fromkeys(self.call.mixin.meter.expected_keys() if has_gaps else (), math.nan)
-        self.record.put(self.progress.step, made.steps, gaps | columns)
+        self.record.put(first, made.steps, gaps | columns)
         for callback in self.callbacks.adapters.values():
-            callback.write_steps(self.progress.step, columns)
+            callback.write_steps(first, columns)
 
     def _between_blocks(
         self, quiet: int, must_save: bool = False, saves_later: bool = False
@@ -374,6 +381,7 @@ class Trainer:
 
     def _save(self, only_new_steps: bool = False, waits: bool = True) -> None:
         """Unless it `waits`, the files are written while the run goes on."""
+        self.training.report()
         checkpointer, step = self.checkpointer, self.progress.step
         halts = self.callbacks.has(keras.callbacks.TerminateOnNaN)  # Even at finite weights.
         with self.timing("saving"):

@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -14,6 +14,7 @@ from keras import ops
 
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Context
+from kerasloop.data import randomness
 from kerasloop.data.batch import Batches, BatchSpec, Block
 from kerasloop.data.cluster import Cluster
 from kerasloop.data.source import Source
@@ -60,11 +61,14 @@ class BlockLogs(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Steps that have been started."""
+    """Steps that are ready to run. Any thread may launch them, or wait for their result."""
 
     steps: int
-    result: Callable[[], BlockLogs]  # Any thread may wait for it. It may have fewer steps.
+    result: Callable[[], BlockLogs]  # It may have fewer steps.
     compiles: bool = False  # It is the first to run a new trace.
+    # If there is one, call it first. Once it returns, later work sees the steps' effects, and only
+    # a halt at NaN can leave any of them out.
+    launch: Callable[[], Any] | None = None
 
 
 class Effects(NamedTuple):
@@ -151,6 +155,11 @@ class Runner:
         return self._asked or (self.engines[0] if compiles else "eager")
 
     @property
+    def shown_engine(self) -> str | None:
+        """The name that the user sees, where two engines give the same bits."""
+        return self.engine
+
+    @property
     def runs_python(self) -> bool:
         """Whether the step's Python code runs for each batch, and not only in a trace."""
         return self.engine == "eager"
@@ -177,8 +186,7 @@ class Runner:
     def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         """Makes all that the first step would make: optimizer state, metrics, seeds."""
         self._refresh(block)
-        variables = self._variables() if keeps_weights else self._mixin.step_variables().values()
-        with preserved(variables), keeping_numbers(self._model):
+        with self._undoing(keeps_weights):
             self._step_eagerly(block.copy(0), 0)
 
     def log_names(self, block: Block, index: int) -> list[str]:
@@ -187,7 +195,7 @@ class Runner:
         return [] if self.runs_python else self._traced_names(block, index)
 
     def start(self, batches: Batches, halts_on_nan: bool) -> Job:
-        """Traces and compiles whatever is missing, and starts the steps on these batches."""
+        """Traces and compiles whatever is missing, and prepares the steps on these batches."""
         self._begun = 0
         self._refresh(batches.block, batches.start)
         if self.runs_blocks:
@@ -278,6 +286,15 @@ class Runner:
                 return _flat_logs(step())
             logs, measures = self._mixin.meter.around(step, self._record_steps)
         return _flat_logs(logs) | {RECORDED + key: value for key, value in measures.items()}
+
+    @contextlib.contextmanager
+    def _undoing(self, keeps_weights: bool = True) -> Iterator[None]:
+        variables = self._variables() if keeps_weights else self._mixin.step_variables().values()
+        extra, generators = backend.extra_state(self._model), randomness.capture()
+        with preserved(variables), keeping_numbers(self._model):
+            yield
+        backend.restore_extra_state(self._model, extra)
+        randomness.restore(generators)
 
     def _variables(self) -> list[Any]:
         return [*weights_and_optimizer_state(self._model), *self._mixin.step_variables().values()]

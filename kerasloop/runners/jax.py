@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerasloop import _keras
-from kerasloop.backend.jax import assign, state_variables
+from kerasloop.backend.jax import assign, is_on_device, state_variables
 from kerasloop.data.batch import Batches, BatchSpec, Block, padded
 from kerasloop.data.cluster import Cluster
 from kerasloop.mixin_state import MixinState
@@ -93,16 +93,16 @@ class JaxRunner(Runner):
         control = np.array([start, stop, halts_on_nan], np.int32)
         is_new = traced.compile_once(inputs[0], control)
         self._begun = 1
-        results = [traced.launch(one, control) for one in inputs]
+        launch = functools.cache(lambda: [traced.launch(one, control) for one in inputs])
 
         def result() -> BlockLogs:
-            counts, tables = zip(*jax.tree.map(np.asarray, results), strict=True)
+            counts, tables = zip(*jax.tree.map(np.asarray, launch()), strict=True)
             count = int(sum(counts))
             table = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *tables)
             keys = (key for key in traced.step.log_names if table[key] is not None)  # Not sorted.
             return BlockLogs(count, functools.partial(_row, table), {k: table[k] for k in keys})
 
-        return Job(stop - start, result, is_new)
+        return Job(stop - start, result, is_new, launch)
 
     def _traced_names(self, block: Block, index: int) -> list[str]:
         return self._trace(block, index).step.log_names
@@ -163,15 +163,28 @@ class JaxRunner(Runner):
         """Returns on the device one batch's leaves, or with None all the block's columns."""
         if (inputs := block.tensors.get(index)) is None:
             self._refuse_strings(block)
-            columns = (_whole(column, block) for column in block.columns)
-            arrays = columns if index is None else block.leaves(index)
-            inputs = [self._put(array, index is None, block.spec) for array in arrays]
+            if index is None:
+                inputs = self._columns(block)
+            else:
+                inputs = [self._put(leaf, False, block.spec) for leaf in block.leaves(index)]
         if index in (None, 0):  # The others are used once.
             block.tensors[index] = inputs
         return inputs
 
+    def _columns(self, block: Block) -> list[Any]:
+        """Sends only the batches. They go in powers of two, since each length is compiled."""
+        spec, columns, start = block.spec, None, 0
+        if block.size == spec.capacity or self._placement.mesh is not None:
+            whole = (padded(column[: block.size], spec.capacity) for column in block.columns)
+            return [self._put(column, True, spec) for column in whole]
+        while start < block.size:
+            stop = start + (1 << (block.size - start).bit_length() - 1)
+            pieces = [self._put(column[start:stop], True, spec) for column in block.columns]
+            columns, start = _written(columns, pieces, start, spec.capacity), stop
+        return columns or []
+
     def _put(self, array: Any, is_stacked: bool, spec: BatchSpec) -> Any:
-        if not isinstance(array, np.ndarray):
+        if not (isinstance(array, np.ndarray) or is_on_device(array)):
             return array
         array, shape = _narrowed(array), list(array.shape)
         if spec.fraction:
@@ -200,11 +213,12 @@ class JaxRunner(Runner):
         return stop
 
 
-def _whole(column: np.ndarray, block: Block) -> np.ndarray:
-    """Returns a column with the length of the block's capacity, and copies only if it must."""
-    batches = _narrowed(column[: block.size])
-    is_whole = (len(column), column.dtype) == (block.spec.capacity, batches.dtype)
-    return column if is_whole else padded(batches, block.spec.capacity)
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _written(columns: Any, pieces: list[Any], start: int, length: int) -> list[Any]:
+    """Returns the columns, or new ones of that length, with these batches in them."""
+    columns = columns or [jnp.zeros((length, *piece.shape[1:]), piece.dtype) for piece in pieces]
+    pairs = zip(columns, pieces, strict=True)
+    return [jax.lax.dynamic_update_slice_in_dim(column, piece, start, 0) for column, piece in pairs]
 
 
 def _narrowed(batches: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from kerasloop import _keras
 from kerasloop.backend.jax import (
     JaxScope,
-    assign,
     copied,
     flat,
     refuse_outsiders,
@@ -30,6 +30,8 @@ from kerasloop.utils.introspection import uninterruptible
 from kerasloop.utils.wrapping import wrapped
 
 _MOST_LOGGED_NUMBERS = 4096  # A block keeps the logs of every step.
+# A launch may be on another thread, and Keras's `value` and `assign` take longer than a small step.
+_stored = operator.attrgetter(_keras.STORAGE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +154,7 @@ class Step:
         return [list(map(id, group)) for group in now] == [list(map(id, group)) for group in before]
 
     def values(self) -> tuple[list[Any], list[Any]]:
-        return [v.value for v in self.variables], [v.value for v in self.read]
+        return list(map(_stored, self.variables)), list(map(_stored, self.read))
 
     def __call__(self, values: Any, read: Any, batch: Any) -> Any:
         """Returns the logs and the state, with any new variables."""
@@ -237,7 +239,8 @@ class TracedStep:
         """
         arguments = self._placed(_donatable(*self.step.values()))
         values, result = self._compiled(*arguments, inputs, control)
-        assign(self.step.variables, values)
+        for variable, value in zip(self.step.variables, values, strict=True):
+            setattr(variable, _keras.STORAGE, value)
         return result
 
     def _placed(self, values: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:

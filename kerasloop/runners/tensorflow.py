@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from kerasloop.backend.tensorflow import build_by_tracing, outside_trace, strate
 from kerasloop.data.batch import Batches, BatchSpec, Block, Shape, first_part
 from kerasloop.data.source import Source
 from kerasloop.mixin_state import MixinState
-from kerasloop.runners.base import BlockLogs, Effects, Job, Runner, logger
+from kerasloop.runners.base import Effects, Job, Runner, logger
 from kerasloop.runners.tf_analysis import (
     Analysis,
     has_accelerator,
@@ -57,6 +57,8 @@ class TensorFlowRunner(Runner):
         self._is_restored = False
         self._first_trace: TracedStep | None = None
         self._looping: tuple[TracedStep, int] | None = None  # On the graph, and from which batch.
+        self._loops = False  # The last job did.
+        self._on_cpu = not has_accelerator()  # Elsewhere the graph notices no bad data either.
         self._eager_random: str | None = None
         self._eager_handles: dict[int, tf.Tensor] = {}  # Of variables, which they cannot save.
         inputs = getattr(self._model, "inputs", None) or []
@@ -107,9 +109,9 @@ class TensorFlowRunner(Runner):
         return max(self._looping[0].last_begun() - self._looping[1], 0) + 1
 
     def stage(self, block: Block) -> None:
-        if block.size > 1 and self.runs_blocks:
+        if self._loops:
             stacked(block, for_xla=self._engine == "xla")
-            block.finite_batches  # noqa: B018 (It is cached.)
+            self._good_batches(block)  # It is cached.
 
     def effects(self, known: list[Any]) -> Effects:
         held = _by_handle(known + self._first_variables)
@@ -162,20 +164,22 @@ class TensorFlowRunner(Runner):
         on_xla = self._engine == "xla"
         traced = self._traced(signature, block.spec, on_xla)
         if on_xla and not self._named:
-            stop = min(stop, block.finite_batches)
+            stop = min(stop, self._good_batches(block))
         job = traced.job(Batches(block, start, stop), on_xla, halts_on_nan)
         self._begun, self._looping = 1, (traced, start) if job.steps > 1 and not on_xla else None
+        self._loops = traced.loops(on_xla)
 
-        def result() -> BlockLogs:
+        def placed(work: Callable[[], Any]) -> Any:
             try:  # Another thread would not be in the caller's `tf.device`.
                 with tf.device(self._device) if self._device else contextlib.nullcontext():
-                    return job.result()
+                    return work()
             except tf.errors.InvalidArgumentError:
                 if signature is not block.spec:  # Given the exact sizes, Keras names a wrong one.
                     self._trace(block.spec, for_xla=False)
                 raise
 
-        return job._replace(result=result)
+        launch = job.launch and functools.partial(placed, job.launch)
+        return job._replace(result=functools.partial(placed, job.result), launch=launch)
 
     def _traced_names(self, block: Block, index: int) -> list[str]:
         signature = self._shapes().add(block.spec)
@@ -290,12 +294,19 @@ class TensorFlowRunner(Runner):
     def _may_use_xla(self, is_usual: bool) -> bool:
         if self._engine == "graph" or self._strategy:
             return False
-        return self._named[0] == "xla" if self._named else is_usual and not self._shapes_vary
+        if self._named:
+            return self._named[0] == "xla"
+        return (is_usual and not self._shapes_vary) or not self._on_cpu
+
+    def _good_batches(self, block: Block) -> int:
+        return block.finite_batches if self._on_cpu else block.size
 
     def _decide(self, traced: TracedStep, batches: Batches, is_usual: bool) -> None:
         """Starts on XLA if that is best, and leaves it for good at a batch that it cannot run."""
         if self._named:
             engine, reason = self._named
+        elif not self._on_cpu:
+            engine, reason = "xla", "there is an accelerator, where Keras chooses XLA too"
         elif batches.start >= batches.block.finite_batches:
             engine, reason = "graph", "a batch holds NaN or an infinity, which XLA treats otherwise"
         elif self._engine == "xla" and is_usual:
@@ -313,7 +324,8 @@ class TensorFlowRunner(Runner):
             return "XLA does not run a loop across replicas"
         if not (self._named or self._engine or _keras.supports_xla(self._model)):
             return "Keras allows no XLA with one of the layers, or with deterministic operations"
-        if not (self._named or self._is_restored or traced.obstacle()) and traced.unchecked:
+        is_careful = self._on_cpu and not (self._named or self._is_restored)
+        if is_careful and not traced.obstacle() and traced.unchecked:
             return f"XLA would not notice a bad input to its {traced.unchecked} op"
         return traced.obstacle() or traced.compile_error(block)
 
@@ -362,8 +374,6 @@ class ShapeHistory:
 def _faster_engine(step: Analysis, shapes_vary: bool) -> tuple[str, str]:
     if shapes_vary:
         return "graph", "shapes vary, and XLA would compile again for each"
-    if has_accelerator():
-        return "xla", "there is an accelerator, where Keras chooses XLA too"
     if not step.suits_xla_loop:
         return "graph", "on a CPU, XLA is slow at convolutions of this size"
     if step.recurrent > _MOST_RECURRENT * step.operations and _tf.uses_onednn():

@@ -27,6 +27,7 @@ class TracedStep:
     def __init__(self, step: Callable[[Any], Any], signature: BatchSpec, for_xla: bool) -> None:
         self.names: list[str] = []  # Of the logs that are single numbers.
         self._signature = signature
+        self._on_cpu = not has_accelerator()
         self._specs = list(map(type_spec, signature.shapes, signature.dtypes))
         self._loops: dict[bool, Any] = {}  # By whether they are for XLA.
         self._refusals: dict[BatchSpec, str | None] = {}
@@ -99,24 +100,29 @@ class TracedStep:
         is_new = xla not in self._has_run
         self._has_run.add(xla)
 
-        def run_one(xla: bool = xla) -> BlockLogs:
+        @functools.cache
+        def once(xla: bool = xla) -> Any:
             # A batch with a bad value goes to the graph, which says what is wrong.
             leaves = tensors_at(block, start)
             step = self._compiled if xla and self._compiled_check(*leaves) else self._step
-            numbers, others = step(*leaves)
+            return step(*leaves)
+
+        def run_one(*xla: bool) -> BlockLogs:
+            numbers, others = once(*xla)
             return self._block_logs(numbers.numpy()[None], others)
 
         if not self.loops(xla):
-            return Job(1, run_one, is_new)
-        loop = self._looped(Batches(block, start, start + 1 if self._others else stop), xla, halts)
+            return Job(1, run_one, is_new, None if self._on_cpu else once)
+        stop = start + 1 if self._others else stop
+        loop = functools.cache(self._looped(Batches(block, start, stop), xla, halts))
 
         def run() -> BlockLogs:
             reached, table, others = loop()
             if (end := int(reached)) == start:  # XLA has stopped before a bad value.
-                return run_one(xla=False)
+                return run_one(False)
             return self._block_logs(np.asarray(table)[start:end], others)
 
-        return Job(stop - start, run, is_new)
+        return Job(stop - start, run, is_new, None if self._on_cpu else loop)
 
     def last_begun(self) -> int:
         """Returns the index in its block of the last batch that the graph's loop began."""
@@ -133,7 +139,8 @@ class TracedStep:
         return BlockLogs(len(rows), row, columns)
 
     def _is_good(self, batch: Sequence[tf.Tensor]) -> tf.Tensor:
-        found = (check for _, check in checks_of(self._step, batch) if check is not None)
+        checks = checks_of(self._step, batch) if self._on_cpu else ()
+        found = (check for _, check in checks if check is not None)
         return functools.reduce(tf.logical_and, found, tf.constant(True))
 
     def _looped(self, batches: Batches, xla: bool, halts: bool) -> Callable[[], Any]:
@@ -188,9 +195,15 @@ def stacked(block: Block, for_xla: bool) -> list[tf.Tensor]:
     """Returns the block's columns. For XLA they have the length of its capacity."""
     if for_xla not in block.tensors:  # A block with batch hooks is run a step at a time.
         length = block.spec.capacity if for_xla else block.size
-        columns = (padded(column[: block.size], length) for column in block.columns)
-        block.tensors[for_xla] = list(map(tf.constant, columns))
+        block.tensors[for_xla] = [_column(c[: block.size], length) for c in block.columns]
     return block.tensors[for_xla]
+
+
+def _column(batches: np.ndarray, length: int) -> tf.Tensor:
+    if not has_accelerator():
+        return tf.constant(padded(batches, length))
+    # The op runs on the device, so the batches are sent now, and without their padding.
+    return tf.pad(batches, [(0, length - len(batches))] + [(0, 0)] * (batches.ndim - 1))
 
 
 def _is_number(value: Any) -> bool:

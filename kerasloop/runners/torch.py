@@ -13,9 +13,10 @@ from keras import ops
 from kerasloop import _keras, backend
 from kerasloop.backend.base import Context
 from kerasloop.backend.torch import TorchVariable, has_process_group
-from kerasloop.data.batch import OPAQUE, Batches, Block
+from kerasloop.data.batch import OPAQUE, Batches, BatchSpec, Block, arrays_in, checksum
 from kerasloop.data.convert import is_finite
-from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
+from kerasloop.runners.base import BlockLogs, Effects, Job, Runner, logger
+from kerasloop.runners.torch_graph import Recorder, Recordings, Unrecordable, form_of
 from kerasloop.runners.torch_workers import (
     ProcessReplicas,
     Unwrapped,
@@ -24,20 +25,41 @@ from kerasloop.runners.torch_workers import (
     make_cluster,
     metric_totals,
 )
-from kerasloop.updates.variables import accumulators, has_own_code, innermost_optimizers, mark_built
+from kerasloop.updates.variables import (
+    accumulators,
+    has_own_code,
+    innermost_optimizers,
+    mark_built,
+)
+from kerasloop.utils.checks import warn
 from kerasloop.utils.nest import unflatten
 from kerasloop.utils.wrapping import patched
 
+_MOST_RECORDED = 1 << 24  # Weights. To undo a step takes a copy of them, and of their moments.
+
 
 class TorchRunner(Runner):
-    """A `Runner` that calls the step for each batch, as it is or through `torch.compile`."""
+    """A `Runner` that calls the step for each batch, as it is, replayed or compiled.
 
-    engines = ("compile", "eager")
+    A replay gives the bits of the eager step. So a checkpoint knows both as one engine.
+    """
+
+    engines = ("compile", "graph", "eager")
     runs_python = True  # Between its graphs, a compiled step does too.
     runs_blocks = True  # The logs of a block come from the device at once.
     _watch: "ParameterWatch | None" = None
     _shared: int | None = None  # How many weights were shared, if a step may yet make more.
     cluster_of = staticmethod(make_cluster)
+
+    def __init__(self, *args: Any, engine: str, **options: Any) -> None:
+        super().__init__(*args, engine=engine.replace("graph", "eager"), **options)
+        self._named = engine
+        self._replays = False
+        self._device = backend.device()
+
+    @property
+    def shown_engine(self) -> str | None:
+        return "graph" if self._replays else self.engine
 
     @property
     def may_make_several(self) -> bool:
@@ -62,14 +84,9 @@ class TorchRunner(Runner):
 
     def dry_run(self, block: Block, keeps_weights: bool = True) -> None:
         self._refresh(block)
-        extra = backend.extra_state(self._model)
-        with self._watching(undo=True):
-            super().dry_run(block, keeps_weights)
-        backend.restore_extra_state(self._model, extra)
+        with self._undoing(keeps_weights), self._watching(undo=True):
+            self._step_eagerly(block.copy(0), 0)
         mark_built(self._model)
-
-    def stage(self, block: Block) -> None:
-        self._on_device(block)
 
     def effects(self, known: list[Any]) -> Effects:
         watch = self._watch
@@ -88,14 +105,23 @@ class TorchRunner(Runner):
             if self._watches_effects and not self._watch:  # The watch would be compiled in.
                 self.dry_run(block.view(start, 1))
             cache = self._mixin.traces_of(self._method).steps
-            step = cache["step"] = cache.get("step") or torch.compile(step)
+            step = cache["step"] = cache.get("step") or self._compiled(step)
             # It compiles at the first call with a shape, and often again at the second.
             if is_new := cache.get(block.spec, 0) < 2:
                 cache[block.spec] = cache.get(block.spec, 0) + 1
         made, was_stopped = [], self._stop_is_asked()
+        recordings, replay = self._recordings(), None
         for index in range(start, stop):
-            is_watched = self._watches_effects and not self._watch
-            with self._watching() if is_watched else contextlib.nullcontext():
+            if self._watches_effects and not self._watch:
+                with self._watching():
+                    made.append(self._step_eagerly(block, index, step))
+            elif replay:  # Nothing has run since the last that could have changed the model.
+                self._begun += 1
+                made.append(replay(self._leaves(block, index)))
+            elif recordings and not recordings.is_refused:
+                logs, replay = self._step_on_graph(recordings, block, index)
+                made.append(logs)
+            else:
                 made.append(self._step_eagerly(block, index, step))
             if halts_on_nan and not is_finite(made[-1].get("loss")):  # It waits for the device.
                 break
@@ -105,22 +131,25 @@ class TorchRunner(Runner):
         if self._shared is not None and self._shared < len(model.weights):
             self.share_weights()
         self._shared = None
-        return Job(len(made), lambda: BlockLogs.of_rows(_with_numbers(made)), is_new)
+        job = Job(len(made), lambda: BlockLogs.of_rows(_with_numbers(made)), is_new)
+        return job if self._device.type == "cpu" else job._replace(launch=lambda: None)
 
     def _step_eagerly(self, block: Block, index: int, step: Any = None) -> dict[str, Any]:
-        model, batch = self._model, self._batch_at(block, index)
-        if model.training != (is_training := self._method == "train_step"):
-            model.train(is_training)  # A batch hook may have called `predict`.
+        leaves = self._leaves(block, index)
         self._begun += 1
+        return self._call(block.spec, leaves, step)
+
+    def _call(self, spec: BatchSpec, leaves: list[Any], step: Any = None) -> dict[str, Any]:
+        model, batch = self._model, unflatten(spec.structure, iter(leaves))
         step, stand_in = step or self._step(), {}
         if self._cluster.size > 1:
-            workers = ProcessReplicas(self._mixin, self._cluster, self._source, block.spec.fraction)
+            workers = ProcessReplicas(self._mixin, self._cluster, self._source, spec.fraction)
             run = workers.run_custom_step if self._is_custom else workers.run
             step = functools.partial(run, step)
         if self._is_custom and has_process_group():
             stand_in["ddp_model"] = Unwrapped(model)
-        with torch.set_grad_enabled(is_training), patched(model, **stand_in):
-            logs = self._measured(block.spec, functools.partial(step, batch))
+        with torch.set_grad_enabled(self._method == "train_step"), patched(model, **stand_in):
+            logs = self._measured(spec, functools.partial(step, batch))
             return {key: _kept(log) for key, log in logs.items()}
 
     def _step(self) -> Any:
@@ -129,35 +158,114 @@ class TorchRunner(Runner):
             return getattr(self._model, self._method)
         return getattr(self._mixin.updates(), self._method.removesuffix("_step"))
 
+    def _compiled(self, step: Any) -> Any:
+        compiled = backend.in_one_graph(self._model, torch.compile(step))
+
+        def call(batch: Any) -> Any:
+            with patched(self._model, **_keras.COMPILED):
+                return compiled(batch)
+
+        return compiled if self._is_custom else call
+
     def _choose_step(self, block: Block, index: int) -> None:
         if self._cluster.size == 1:
             super()._choose_step(block, index)
 
+    def _refresh(self, block: Block, index: int = 0) -> None:
+        super()._refresh(block, index)
+        if self._model.training != (is_training := self._method == "train_step"):
+            self._model.train(is_training)  # A batch hook may have called `predict`.
+
+    # The graph
+
+    def _recordings(self) -> Recordings | None:
+        """Returns None unless the step may be recorded. On an accelerator, `fit` is eager."""
+        is_chosen = self._named == "auto" and self.engine == "eager" and self._device.type == "cpu"
+        is_chosen &= not (self._model.run_eagerly or self._is_custom)
+        if not (is_chosen or self._named == "graph"):
+            return None
+        steps = self._mixin.traces_of(self._method).steps
+        return steps.setdefault((self._named, self._record_steps), Recordings())
+
+    def _step_on_graph(self, recordings: Recordings, block: Block, index: int) -> tuple[Any, Any]:
+        """Returns the logs, and any replay that made them.
+
+        One step is recorded, and the next tries the recording. Both are undone, and made eagerly.
+        """
+        recordings.drop_if_outdated()
+        leaves, outcome = self._leaves(block, index), None
+        form = block.spec, form_of(leaves), len(self._mixin.made_variables())
+        if replay := recordings.proven.get(form):
+            self._begun, self._replays = self._begun + 1, True
+            return replay(leaves), replay
+        if replay := recordings.untried.pop(form, None):
+            with self._undoing(), contextlib.suppress(Exception):
+                outcome = self._outcome(replay(leaves))
+        elif recordings.is_due(form):
+            self._record(recordings, form, leaves)
+        logs = self._step_eagerly(block, index)
+        if replay and outcome == self._outcome(logs):
+            recordings.proven[form], self._replays = replay, True
+            logger.info("%s runs on the graph engine, with the same bits.", self._method)
+        elif replay:
+            self._refuse(recordings, "a replay did not give the bits of the eager step")
+        return logs, None
+
+    def _record(self, recordings: Recordings, form: Any, leaves: list[Any]) -> None:
+        model, variables, is_auto = self._model, self._variables(), self._named == "auto"
+        if self._cluster.size > 1 or form[1] is None:
+            return self._refuse(recordings, "it needs one process, and batches of dense tensors")
+        if is_auto and sum(weight.value.numel() for weight in model.weights) > _MOST_RECORDED:
+            return self._refuse(recordings, "so large a model would gain nothing")
+        holdings = recordings.hold(model, variables)
+        if is_auto and holdings.own_code:
+            return self._refuse(recordings, f"`{holdings.own_code}` is not Keras's own code")
+        recorder = Recorder([variable.value for variable in variables], holdings.tensors)
+        with self._undoing():
+            try:
+                step = functools.partial(self._call, form[0])
+                recordings.untried[form] = recorder.record(step, leaves)
+            except (Unrecordable, Exception) as reason:  # The eager step raises an error again.
+                self._refuse(recordings, str(reason))
+
+    def _refuse(self, recordings: Recordings, reason: str) -> None:
+        recordings.refuse()
+        self._replays, say = False, warn if self._named == "graph" else logger.info
+        say(f"`{self._method}` runs eagerly, and not on the graph: {reason}.")
+
+    def _outcome(self, logs: dict[str, Any]) -> list[int]:
+        return [*map(backend.checksum, self._variables()), checksum(arrays_in(logs))]
+
+    # Batches
+
     def _batch_at(self, block: Block, index: int) -> Any:
+        return unflatten(block.spec.structure, iter(self._leaves(block, index)))
+
+    def _leaves(self, block: Block, index: int) -> list[Any]:
         model = self._model
         if not (block.spec.stacks or has_own_code(model) or self._is_custom):
             self._refuse_strings(block)
-        # A copy has the same alignment wherever it was in its block, and so rounds alike.
-        columns = self._on_device(block)
-        leaves = (c[index].clone() if isinstance(c, torch.Tensor) else c[index] for c in columns)
-        return unflatten(block.spec.structure, leaves)
-
-    def _on_device(self, block: Block) -> list[Any]:
-        """Returns the block's columns, each copied to Keras's device in one piece."""
         if "columns" not in block.tensors:
             columns = (column[: block.size] for column in block.columns)
             block.tensors["columns"] = list(map(self._column, columns, block.spec.dtypes))
-        return block.tensors["columns"]
+        columns = block.tensors["columns"]
+        return [self._sent(c[index]) if isinstance(c, torch.Tensor) else c[index] for c in columns]
 
     def _column(self, batches: Any, dtype: Any) -> Any:
+        if dtype is OPAQUE or getattr(dtype, "kind", None) == "O":
+            return batches
         if isinstance(dtype, np.dtype):
             # Without a dtype, Keras would narrow int64, which loses digits and which losses need.
-            name = dtype.name.replace("uint64", "int64")
-            return batches if dtype.kind == "O" else ops.convert_to_tensor(batches, name)
-        if dtype is OPAQUE:
-            return batches
+            with keras.device("cpu"):
+                return ops.convert_to_tensor(batches, dtype.name.replace("uint64", "int64"))
         tensor = batches[0] if self._is_custom else backend.dense_if_needed(batches[0])
-        return [tensor.to(ops.zeros(()).device)]
+        return [tensor.to(self._device)]
+
+    def _sent(self, batch: torch.Tensor) -> torch.Tensor:
+        """A copy has the same alignment wherever it was in its block, and so rounds alike."""
+        if self._device.type == "cuda":  # The copy is queued, and the host goes on.
+            return batch.pin_memory().to(self._device, non_blocking=True)
+        return batch.to(self._device, copy=True)
 
     def _stop_is_asked(self) -> bool:
         model = self._model
