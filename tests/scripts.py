@@ -15,7 +15,7 @@ import native
 import numpy as np
 import pandas as pd
 from helpers import (
-    AUTO_ENGINE,
+    PLAIN_ENGINE,
     BACKEND,
     FIT_ENGINE,
     Listed,
@@ -134,7 +134,7 @@ def script_from(random, bad_values=("nan", "inf", "token", "label")):
         validates=bool(rarely(True, share=0.35)),
         bad=rarely(*bad_values, share=0.05 * len(bad_values)),
         bad_batch=one_of(0, 5, 11),
-        engine=one_of(*["auto", FIT_ENGINE] * 3, AUTO_ENGINE, "eager"),
+        engine=one_of(*["auto", FIT_ENGINE] * 3, PLAIN_ENGINE, "eager"),
         block=rarely(1, 2, 7, share=0.4),
         stride=rarely(3) or 1,
         replaces_fit=bool(rarely(True)),

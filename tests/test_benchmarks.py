@@ -7,7 +7,7 @@ import keras
 import measuring
 import pytest
 import run
-from helpers import AUTO_ENGINE, only_on, regression, two_layers
+from helpers import PLAIN_ENGINE, only_on, regression, two_layers
 from rows import Trainer
 
 
@@ -16,7 +16,7 @@ def test_the_table_has_the_rows_that_were_asked_for(tmp_path, capsys):
     chart = tmp_path / "chart.png"
     run.main(["--rows", "tabular", "--rounds", "1", "--batches", "50", "--chart", str(chart)])
     name, *figures, engine = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
-    assert (name, len(figures), engine) == ("tabular", 3, AUTO_ENGINE)
+    assert (name, len(figures), engine) == ("tabular", 3, PLAIN_ENGINE)
     assert chart.exists()
 
 

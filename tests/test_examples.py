@@ -14,7 +14,7 @@ import semi_supervised
 import troubleshooting
 import wgan_gp
 import word2vec
-from helpers import AUTO_ENGINE, ROOT, only_on, run_isolated
+from helpers import PLAIN_ENGINE, ROOT, only_on, run_isolated
 from matplotlib import pyplot
 from runs import Interrupter
 
@@ -32,7 +32,7 @@ def tags_in(folder):
 def test_quickstart(tmp_path):
     accuracy, engine = quickstart.main(tmp_path)
     assert accuracy >= 0.95
-    assert engine == AUTO_ENGINE
+    assert engine == PLAIN_ENGINE
 
 
 def test_quickstart_with_one_optimizer_under_mixed_float16(tmp_path):

@@ -1,4 +1,4 @@
-"""A short check of an installation, on the device that Keras uses: a GPU if there is one.
+"""A short check of an installation, on the device that Keras uses: an accelerator, if any.
 
 It asks for no equal bits, since a GPU may add numbers up in any order, and multiply in TF32.
 """
@@ -32,11 +32,13 @@ def classifier(body, optimizer):
     return model
 
 
-def has_gpu():
+def has_accelerator():
     library = sys.modules[BACKEND]
     if BACKEND == "tensorflow":
-        return bool(library.config.get_visible_devices("GPU"))
-    return library.default_backend() == "gpu" if BACKEND == "jax" else library.cuda.is_available()
+        return any(one.device_type != "CPU" for one in library.config.get_visible_devices())
+    if BACKEND == "jax":
+        return library.default_backend() != "cpu"
+    return not keras.ops.zeros(()).is_cpu
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -49,7 +51,7 @@ def test_it_trains_as_fit_does_and_on_the_same_device(body):
         getattr(model, method)(TOKENS, LABELS, 8, epochs=2, shuffle=False, verbose=0)
         assert np.abs(model.get_weights()[-2] - before).max() > 4 * TOLERANCE
         place = str(model.weights[0].value.device).lower()
-        assert ("cpu" not in place) == has_gpu()
+        assert ("cpu" not in place) == has_accelerator()
     assert_close(*models.values(), TOLERANCE)
 
 

@@ -53,7 +53,7 @@ class StreamSource(Source):
         self.shapes_vary, self.is_distributed = stream.shapes_vary, stream.is_distributed
         self.order, self.is_alike = stream.order, stream.auto_shards == "rows"
         self.obeys_auto_shard = stream.auto_shards == "batches"
-        self._folder = reading.folder
+        self.is_loader, self._folder = hasattr(stream.data, "collate_fn"), reading.folder
         self._randomness = SourceRandomness(reading.place or reading.name * reading.is_validation)
         self._drawn: collections.deque[Drawn] = collections.deque()
         self._offset = 0  # Batches used of the first of those.
@@ -103,7 +103,8 @@ class StreamSource(Source):
         if not self._offset:
             self._drawn.popleft()
         self.index, self.batches_used = first + stop, self.batches_used + steps
-        self._last_used, is_odd = (block, stop - 1), block.spec.rows != self._first_rows
+        self._last_used = self._folder and (block, stop - 1)
+        is_odd = block.spec.rows != self._first_rows
         noted = self._noted
         noted["rows_vary"] |= self._is_last_odd or (is_odd and steps > 1)
         self._is_last_odd = is_odd

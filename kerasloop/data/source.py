@@ -99,6 +99,7 @@ class Source(abc.ABC):
     endless = False
     restarts = True
     runs_user_code = False
+    is_loader = False  # One of torch's.
     shapes_vary: bool | None = False  # In more than the batch size. None if nobody can tell.
     is_distributed = False  # It is only this worker's share.
     shares = 1  # How many there are, unless a strategy has made them.

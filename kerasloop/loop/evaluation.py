@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -220,9 +221,9 @@ def _named(results: Mapping[SetName, Logs], prefixes: Callable[[SetName], list[s
 
 
 def _form(spec: BatchSpec) -> dict[str, Any]:
-    """The number of rows does not count, nor the size of a dtype."""
+    """The number of rows does not count, nor the size or the library of a dtype."""
     leaves = zip(leaf_names(spec.structure), spec.shapes, spec.dtypes, strict=True)
-    return {name: (len(s), s[1:], getattr(dtype, "kind", dtype)) for name, s, dtype in leaves}
+    return {name: (len(s), s[1:], re.sub(r"torch\.|\d", "", str(d))) for name, s, d in leaves}
 
 
 def _text(spec: BatchSpec) -> str:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -37,17 +37,6 @@ BLOCK_SECONDS = 0.5
 _LEAST_READ_SECONDS = 0.002  # Shorter reads would be mostly overhead.
 _MOST_READ_SECONDS = 0.1  # Steps may be waiting for these batches.
 _WORTH_OVERLAP_SECONDS = 0.001
-
-
-class _Launched(NamedTuple):
-    """A block whose steps are counted, and whose logs nothing has seen yet."""
-
-    first: int  # The epoch's step.
-    steps: int
-    result: Callable[[], tuple[BlockLogs, float]]  # With the seconds that it took.
-    hooks: BatchHooks
-    look: Callable[[BlockLogs], None]
-    may_wait: bool  # Until the next block is launched.
 
 
 class Call:
@@ -131,7 +120,9 @@ class Steps:
         self._reading: TimePart = "reading" if is_training else "validation"  # For the waiting.
         self._step_seconds = 0.0  # As last measured.
         self._steps_ahead = 0  # How many batches to read while the present ones run.
-        self._unreported: collections.deque[_Launched] = collections.deque()
+        # The blocks whose logs nothing has seen yet, each as its steps and its report.
+        self._unreported: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
+        self._runs_on = False  # The last of them may wait until the next is launched.
         self._spent = 0  # The batches up to one whose step failed.
         self._constants: dict[Any, Any] | None = None  # What all the batches have had in common.
         call.cleanup.callback(lambda: source.close(self._spent))
@@ -209,47 +200,36 @@ class Steps:
 
         try:
             job = self.runner.start(batches, hooks.halts_on_nan)
-            if job.launch and self._may_wait(job, step, hooks):
+            self._runs_on = self._may_run_on(job, step, hooks)
+            if job.launch and self._runs_on:
                 self._beside_reading(job, job.launch)
-                launched = _Launched(
-                    step, job.steps, self._threads.submit(result).result, hooks, look, True
-                )
+                steps, outcome = job.steps, self._threads.submit(result).result
             else:
                 made = self._beside_reading(job, finish)
-                launched = _Launched(step, made[0].steps, lambda: made, hooks, look, False)
+                steps, outcome = made[0].steps, lambda: made
         except Exception as error:
             begun = self.runner.steps_begun()
             self.report()
             self.is_whole, self._spent = not (begun or self.feed.preprocesses), max(begun, 1)
             self._add_note(error, step + self._spent - 1)
             raise
-        self._is_announced = False
-        self._unreported.append(launched)
+        self._is_announced, self.is_whole = False, self._runs_on
+        self._unreported.append((steps, functools.partial(self._take, outcome, step, hooks, look)))
         if job.compiles:
             self._stopwatch.lap("compiling")
-        self.feed.use(launched.steps)
+        self.feed.use(steps)
         if self._steps_ahead and self._reading == "reading" and self.feed.source.uses_model():
             warn(
                 f"One batch of {self.feed.source.name} was read ahead of its step, and then turned "
                 "out to use a Keras layer or variable. If that was the model's, the batch saw "
                 "older weights. The later ones do not. To be exact, pass `max_block_steps=1`."
             )
-        return launched.steps
+        return steps
 
     def report(self, waits: bool = True) -> None:
         """Takes the logs and calls the batch hooks. Unless it `waits`, one block may run on."""
-        queue = self._unreported
-        while queue and (waits or len(queue) > 1 or not queue[0].may_wait):
-            first, steps, result, hooks, look, _ = queue.popleft()
-            made, seconds = result()  # With any time in the device's queue, which is the safe side.
-            self.logs, self._step_seconds = made.logs(steps - 1), seconds / steps
-            look(made)
-            self.is_whole |= not waits
-            is_late = self._steps_ahead and hooks.needs_each_step
-            is_late = is_late and self.feed.source.runs_user_code
-            with self._hook_randomness.active() if is_late else contextlib.nullcontext():
-                hooks.after(first, steps, made.logs)
-        self.is_whole |= not waits
+        while len(self._unreported) > (self._runs_on and not waits):
+            self._unreported.popleft()[1]()
 
     def quiet_steps(self, hooks: BatchHooks, most: float, deadline: float) -> int:
         """Returns how many steps may pass, in any number of blocks, before the workers agree."""
@@ -304,14 +284,24 @@ class Steps:
         """Hooks that run late get generators of their own, or they would race the source's."""
         return SourceRandomness(private="batch hooks")
 
+    def _take(self, outcome: Callable, first: int, hooks: BatchHooks, look: Callable) -> None:
+        made, seconds = outcome()  # With any time in the device's queue, which is the safe side.
+        self.logs, self._step_seconds = made.logs(made.steps - 1), seconds / made.steps
+        look(made)
+        self.is_whole = True
+        is_late = self._steps_ahead and hooks.needs_each_step and self.feed.source.runs_user_code
+        with self._hook_randomness.active() if is_late else contextlib.nullcontext():
+            hooks.after(first, made.steps, made.logs)
+
     def _until_due(self, step: int, hooks: BatchHooks) -> float:
-        unseen = sum(block.steps for block in self._unreported)
+        unseen = sum(steps for steps, _ in self._unreported)
         return hooks.steps_until_due(step - unseen) - unseen
 
-    def _may_wait(self, job: Job, step: int, hooks: BatchHooks) -> bool:
-        """Tells whether the job's logs can. Workers would not agree on that."""
-        is_watched = hooks.needs_each_step or hooks.halts_on_nan or self._call.cluster.size > 1
-        return self._is_long(job) and not is_watched and job.steps < self._until_due(step, hooks)
+    def _may_run_on(self, job: Job, step: int, hooks: BatchHooks) -> bool:
+        """Tells whether the job's logs can wait. Workers would not agree on that."""
+        if hooks.needs_each_step or hooks.halts_on_nan or self._call.cluster.size > 1:
+            return False
+        return bool(job.launch) and self._is_long(job) and job.steps < self._until_due(step, hooks)
 
     def _is_long(self, job: Job) -> bool:
         return job.steps * self._step_seconds > _WORTH_OVERLAP_SECONDS

@@ -239,33 +239,33 @@ class TorchRunner(Runner):
     # Batches
 
     def _batch_at(self, block: Block, index: int) -> Any:
-        return unflatten(block.spec.structure, iter(self._leaves(block, index)))
+        """Keras builds from shapes, and sends to the device what it calls."""
+        find = self._leaves if has_own_code(self._model) else self._unsent
+        return unflatten(block.spec.structure, iter(find(block, index)))
 
     def _leaves(self, block: Block, index: int) -> list[Any]:
-        model = self._model
-        if not (block.spec.stacks or has_own_code(model) or self._is_custom):
-            self._refuse_strings(block)
+        """Only one batch at a time is on the device, as in `fit`."""
+        return list(map(self._sent, self._unsent(block, index), block.spec.dtypes))
+
+    def _unsent(self, block: Block, index: int) -> list[Any]:
         if "columns" not in block.tensors:
-            columns = (column[: block.size] for column in block.columns)
-            block.tensors["columns"] = list(map(self._column, columns, block.spec.dtypes))
-        columns = block.tensors["columns"]
-        return [self._sent(c[index]) if isinstance(c, torch.Tensor) else c[index] for c in columns]
+            if not (block.spec.stacks or has_own_code(self._model) or self._is_custom):
+                self._refuse_strings(block)
+            block.tensors["columns"] = [_column(column[: block.size]) for column in block.columns]
+        return [column[index] for column in block.tensors["columns"]]
 
-    def _column(self, batches: Any, dtype: Any) -> Any:
-        if dtype is OPAQUE or getattr(dtype, "kind", None) == "O":
-            return batches
-        if isinstance(dtype, np.dtype):
-            # Without a dtype, Keras would narrow int64, which loses digits and which losses need.
-            with keras.device("cpu"):
-                return ops.convert_to_tensor(batches, dtype.name.replace("uint64", "int64"))
-        tensor = batches[0] if self._is_custom else backend.dense_if_needed(batches[0])
-        return [tensor.to(self._device)]
-
-    def _sent(self, batch: torch.Tensor) -> torch.Tensor:
-        """A copy has the same alignment wherever it was in its block, and so rounds alike."""
+    def _sent(self, leaf: Any, dtype: Any) -> Any:
+        if dtype is OPAQUE or not isinstance(leaf, torch.Tensor):
+            return leaf
+        if not isinstance(dtype, np.dtype):  # The source's own tensor.
+            leaf = leaf if self._is_custom else backend.dense_if_needed(leaf)
+            # As in `fit`, Keras then sends a loader's, and frees it before the update.
+            is_left = self._source.is_loader and not has_own_code(self._model)
+            return leaf if is_left and not self._is_custom else leaf.to(self._device)
         if self._device.type == "cuda":  # The copy is queued, and the host goes on.
-            return batch.pin_memory().to(self._device, non_blocking=True)
-        return batch.to(self._device, copy=True)
+            return leaf.pin_memory().to(self._device, non_blocking=True)
+        # A copy has the same alignment wherever it was in its block, and so rounds alike.
+        return leaf.to(self._device, copy=True)
 
     def _stop_is_asked(self) -> bool:
         model = self._model
@@ -316,6 +316,14 @@ class ParameterWatch(torch.overrides.TorchFunctionMode):
             else:
                 read.append((f"a parameter of the shape {variable.shape}", variable))
         return Effects(changed, read)
+
+
+def _column(batches: Any) -> Any:
+    if not isinstance(batches, np.ndarray) or batches.dtype.kind == "O":
+        return batches
+    # Without a dtype, Keras would narrow int64, which loses digits and which losses need.
+    with keras.device("cpu"):
+        return ops.convert_to_tensor(batches, batches.dtype.name.replace("uint64", "int64"))
 
 
 def _kept(log: Any) -> Any:

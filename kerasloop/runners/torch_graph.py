@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,9 @@ class Recorder(TorchDispatchMode):
         """The step may change the `variables`, and read the other tensors that are `held`."""
         super().__init__()
         self._held = {id(tensor): tensor for tensor in held}
-        self._read_only = set(map(_memory, held)) - set(map(_memory, variables))
+        self._read_only = set(_memories(held)) - set(_memories(variables))
+        # Memory that holds the same at every step, such as the counter of a recurrent layer.
+        self._fixed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._lines: list[str] = []
         self._constants: dict[str, Any] = {}
         self._names = WeakIdKeyDictionary()  # Weak, so that activations are freed as usual.
@@ -78,7 +81,7 @@ class Recorder(TorchDispatchMode):
     def record(self, step: Step, leaves: list[torch.Tensor]) -> Step:
         """Makes the step. Returns a function that does the same with any such batch."""
         self._lines.append(f"{self._target(leaves)} = leaves")
-        self._read_only.update(map(_memory, leaves))
+        self._read_only.update(_memories(leaves))
         seeding = wrapped([_keras.random_module.target], _keras.SEEDED_GENERATOR, self._seeded)
         with seeding, _RefusingReads(), self:
             logs = step(leaves)
@@ -90,16 +93,29 @@ class Recorder(TorchDispatchMode):
         body = _with_freeing([*self._lines, f"return {{{', '.join(items)}}}"])
         source = "\n    ".join(["def replay(leaves):", *body])
         exec(compile(source, "<the recorded step>", "exec"), self._constants)
-        return self._constants.pop("replay")
+        return torch.no_grad()(self._constants.pop("replay"))  # Which puts the mode back.
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if self._is_seeding:
-            return op(*args, **(kwargs or {}))
-        if op is _aten.lift_fresh.default:  # A tensor of Python's or NumPy's numbers.
+            return op(*args, **kwargs)
+        is_literal = op is _aten.lift_fresh.default  # A tensor of Python's or NumPy's numbers.
+        is_fixed = is_literal or all(
+            one in self._fixed for one in _memories([*args, *kwargs.values()])
+        )
+        is_fixed &= torch.Tag.nondeterministic_seeded not in op.tags
+        if not is_fixed and _depends_on_values(op, args):
+            raise Unrecordable(f"what it does depends on the values in its `{op.__name__}`")
+        written = args[0] if "_." in op.__name__ else []  # As in `add_.Tensor`.
+        self._check_writable(written)
+        if is_literal:
             call = f"{self._constant(args[0].clone())}.clone()"
         else:
-            call = self._call(op, args, kwargs or {})
-        result = op(*args, **(kwargs or {}))
+            given = [*map(self._text, args), *(f"{k}={self._text(v)}" for k, v in kwargs.items())]
+            call = f"{self._constant(op)}({', '.join(given)})"
+        result = op(*args, **kwargs)
+        note = self._fixed.update if is_fixed else self._fixed.difference_update
+        note(_memories([result, written]))
         if op is _aten.detach.default:  # No tensor of a replay takes a gradient.
             self._names[result] = self._text(args[0])
             return result
@@ -119,18 +135,9 @@ class Recorder(TorchDispatchMode):
         self._is_seeding, self._has_generator = False, True
         return generator
 
-    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> str:
-        if _depends_on_values(op, args):
-            raise Unrecordable(f"what it does depends on the values in its `{op.__name__}`")
-        if "_." in op.__name__:  # As in `add_.Tensor`.
-            for tensor in keras.tree.flatten(args[0]):
-                self._check_writable(tensor)
-        given = [*map(self._text, args), *(f"{k}={self._text(v)}" for k, v in kwargs.items())]
-        return f"{self._constant(op)}({', '.join(given)})"
-
-    def _check_writable(self, tensor: torch.Tensor) -> None:
-        self._text(tensor)
-        if _memory(tensor) in self._read_only:
+    def _check_writable(self, tensors: Any) -> None:
+        self._text(tensors)
+        if not self._read_only.isdisjoint(_memories(tensors)):
             raise Unrecordable("it changes a tensor that is no variable of the model")
 
     def _text(self, value: Any) -> str:
@@ -177,8 +184,10 @@ def form_of(leaves: list[Any]) -> tuple[Any, ...] | None:
     return *settings, *(leaf.stride() for leaf in leaves)
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return id(tensor.untyped_storage())
+def _memories(value: Any) -> list[torch.UntypedStorage]:
+    if isinstance(value, list | tuple):
+        return [memory for item in value for memory in _memories(item)]
+    return [value.untyped_storage()] if isinstance(value, torch.Tensor) else []
 
 
 def _depends_on_values(op: Any, args: Any) -> bool:

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 State = dict[str, Any]  # What a `state_dict` gives.
@@ -180,6 +181,8 @@ def is_plain(value: Any) -> bool:
 def _type_tag(value: Any) -> dict[str, str] | None:
     """Returns how to get back this value's type, if it is stored as a plainer one."""
     kind = type(value)
+    if getattr(value, "is_cpu", True) is False and not hasattr(value, "assign"):
+        return {"maker": _MAKERS["torch", "Tensor"], "device": value.device.type}
     if maker := _MAKERS.get((kind.__module__.partition(".")[0], kind.__name__)):
         return {"maker": maker}
     if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
@@ -190,7 +193,9 @@ def _type_tag(value: Any) -> dict[str, str] | None:
 
 def _with_type(value: Any, tag: dict[str, Any]) -> Any:
     if tag.get("maker") in _MAKERS.values():
-        return pkgutil.resolve_name(tag["maker"])(value)
+        made = pkgutil.resolve_name(tag["maker"])(value)
+        # Keras's device, since the run may have moved to another kind.
+        return made.to(keras.ops.zeros(()).device) if "device" in tag else made
     if "factory" in tag:
         return collections.defaultdict(_FACTORIES[tag["factory"]], value)
     if kind := _named_tuple(tag["record"]):

@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import operator
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from kerasloop.utils.introspection import closed_over
 
 _LIBRARIES = {"keras", "kerasloop", "ml_dtypes", "numpy", "optree", "torch"}
+_BASES = {"abc", "builtins", "enum", "typing"}
 # No step depends on these attributes, and calls change them.
 _IGNORED = {"history", "stop_training", "stop_evaluating", "_eval_epoch_iterator", "_kerasloop"}
 _IGNORED |= {"train_function", "test_function", "predict_function", "_losses", "_loss_ids"}
@@ -62,10 +62,10 @@ class Holdings:
             return value.func, value.args, value.keywords
         elif inspect.ismethod(value):
             return value.__self__, value.__func__
-        elif inspect.isfunction(value):
-            if not _is_library(value.__globals__.get("__name__", "")):
-                self.own_code = value.__qualname__
-            return closed_over(value)
+        elif inspect.isroutine(value):
+            module = getattr(value, "__globals__", {}).get("__name__", value.__module__)
+            self.own_code = self.own_code if _is_library(module) else value.__qualname__
+            return closed_over(value) if inspect.isfunction(value) else ()
         elif hasattr(value, "__dict__") and not (inspect.ismodule(value) or inspect.isclass(value)):
             self.own_code = _own_class(type(value)) or self.own_code
             self._containers += [vars(value).values()] * (value is not self._model)
@@ -77,10 +77,10 @@ def _attributes(holder: Any) -> list[Any]:
     return [value for name, value in vars(holder).items() if name not in _IGNORED]
 
 
-def _is_library(module: str) -> bool:
-    return (package := module.partition(".")[0]) in _LIBRARIES or package in sys.stdlib_module_names
+def _is_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _own_class(kind: type) -> str | None:
-    own = (one for one in kind.__mro__ if not _is_library(one.__module__))
+    own = (k for k in kind.__mro__ if not (_is_library(k.__module__) or k.__module__ in _BASES))
     return next((one.__name__ for one in own if any(map(callable, vars(one).values()))), None)

@@ -11,6 +11,7 @@ import runs
 from adversarial import small, wgan
 from helpers import (
     AUTO_ENGINE,
+    PLAIN_ENGINE,
     BACKEND,
     BLOCKWISE,
     EAGER,
@@ -189,7 +190,7 @@ def test_a_sparse_gradient_with_repeated_rows_has_the_norm_of_the_dense_one(engi
     tokens, model = np.random.randint(4, size=(12, 3), dtype="int32"), embedder()
     history = model.fit_custom(tokens, Y[:12], engine=engine, record_steps="layers", **FIT)
     assert_close(history.steps, by_hand(embedder(), SGD(0.5), tokens, Y[:12]))
-    assert history.engine == engine.replace("auto", AUTO_ENGINE)
+    assert history.engine == engine.replace("auto", PLAIN_ENGINE)
 
 
 def test_layers_are_named_apart_and_a_frozen_update_has_only_nan():

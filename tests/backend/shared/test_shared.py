@@ -39,7 +39,7 @@ def test_a_step_in_another_backends_form_is_refused():
 
 
 def test_another_backends_engine_is_refused_by_name():
-    for engine in ["graph", "compile" if BACKEND == "jax" else "xla"]:
+    for engine in ["graph", "compile"] if BACKEND == "jax" else ["xla"]:
         with pytest.raises(ValueError, match=f"the backend {BACKEND}. Received: engine='{engine}'"):
             two_layers().fit_custom(X, Y, engine=engine)
 
