@@ -306,6 +306,7 @@ def swap_global_seed_generator(generator: Any) -> keras.random.SeedGenerator | N
     return previous
 
 
+@functools.cache
 def check_global_seed_generator() -> None:
     """Raises if Keras no longer keeps the generator under that key."""
     previous = swap_global_seed_generator(stand_in := object())

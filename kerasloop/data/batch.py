@@ -95,7 +95,7 @@ class Block:
     def of(cls, spec: BatchSpec, leaves: list[Any] | None = None, capacity: int = 1) -> "Block":
         """Returns a block with room for `capacity` batches, and any first one in it."""
         columns = [
-            np.empty((capacity, *shape), dtype) if isinstance(dtype, np.dtype) else [None]
+            _empty((capacity, *shape), dtype) if isinstance(dtype, np.dtype) else [None]
             for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)
         ]
         block = cls(spec, columns)
@@ -147,6 +147,14 @@ class Block:
             if isinstance(column, np.ndarray) and column.dtype.kind in "fV":
                 finite &= np.isfinite(column[: self.size]).reshape(self.size, -1).all(axis=1)
         return self.size if finite.all() else int(finite.argmin())
+
+
+def _empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX takes an array without a copy if it begins at a multiple of 64."""
+    if dtype.kind == "O":
+        return np.empty(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 class Batches(NamedTuple):

@@ -259,7 +259,7 @@ class Runner:
 
     def _begin_traces(self, block: Block) -> None:
         """Builds what a new `compile` has left unbuilt."""
-        self.build(block)
+        self.build(None if self._mixin.traces_of(self._method).steps else block)
         logger.info("%s runs on the %s engine.", self._method, self.engine)
 
     def _choose_step(self, block: Block, index: int) -> None:

@@ -174,9 +174,10 @@ class JaxRunner(Runner):
     def _columns(self, block: Block) -> list[Any]:
         """Sends only the batches. They go in powers of two, since each length is compiled."""
         spec, columns, start = block.spec, None, 0
-        if block.size == spec.capacity or self._placement.mesh is not None:
-            whole = (padded(column[: block.size], spec.capacity) for column in block.columns)
-            return [self._put(column, True, spec) for column in whole]
+        is_free = all(len(column) == spec.capacity for column in block.columns)
+        is_free &= jax.default_backend() == "cpu"  # Which shares the host's memory.
+        if is_free or block.size == spec.capacity or self._placement.mesh is not None:
+            return [self._put(_whole(column, block), True, spec) for column in block.columns]
         while start < block.size:
             stop = start + (1 << (block.size - start).bit_length() - 1)
             pieces = [self._put(column[start:stop], True, spec) for column in block.columns]
@@ -194,6 +195,8 @@ class JaxRunner(Runner):
             local = array if array.itemsize < 8 else jnp.asarray(array, array.dtype)
             return jax.make_array_from_process_local_data(sharding, local, tuple(shape))
         if array.itemsize < 8:
+            if is_stacked and sharding is None and jax.default_backend() == "cpu":
+                return array  # The compiled call takes it sooner than `device_put`.
             return jax.device_put(array, sharding)
         return jnp.asarray(array, array.dtype, device=sharding)
 
@@ -211,6 +214,13 @@ class JaxRunner(Runner):
                     )
                 stop = start + int(lost[0, 0]) if len(lost) else stop
         return stop
+
+
+def _whole(column: np.ndarray, block: Block) -> np.ndarray:
+    """Returns a column with the length of the block's capacity, and copies only if it must."""
+    batches = _narrowed(column[: block.size])
+    is_whole = (len(column), column.dtype) == (block.spec.capacity, batches.dtype)
+    return column if is_whole else padded(batches, block.spec.capacity)
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)

@@ -374,8 +374,9 @@ class ShapeHistory:
 def _faster_engine(step: Analysis, shapes_vary: bool) -> tuple[str, str]:
     if shapes_vary:
         return "graph", "shapes vary, and XLA would compile again for each"
-    if not step.suits_xla_loop:
-        return "graph", "on a CPU, XLA is slow at convolutions of this size"
+    is_plain = not step.has_slow_windows and 2 * step.strided < step.convolved
+    if not step.suits_xla_loop and (_tf.uses_onednn() or not is_plain):
+        return "graph", "on this CPU, XLA is slower at such convolutions"
     if step.recurrent > _MOST_RECURRENT * step.operations and _tf.uses_onednn():
         return "graph", "with oneDNN, the graph is quick at recurrent layers of this size"
     return "xla", "it has no work at which XLA is slow"

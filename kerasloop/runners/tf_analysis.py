@@ -57,6 +57,8 @@ class Analysis:
         self.is_xla_only = False  # Traced for XLA, it differs from a trace for the graph.
         self.operations = 0
         self.convolved = 0  # Multiplications in convolutions.
+        self.strided = 0  # Those of them in convolutions with a stride.
+        self.has_slow_windows = False  # Max pooling or a depthwise convolution.
         self.recurrent = 0  # Multiplications in one turn of each loop over a sequence.
         for operation, is_recurrent in _operations(graph, False):
             self._add(operation, is_recurrent)
@@ -68,10 +70,12 @@ class Analysis:
         kind = operation.type
         self.operations += kind not in _FREE
         self.is_xla_only |= kind in _LOOPS | _BRANCHES or kind == "XlaOptimizationBarrier"
+        self.has_slow_windows |= kind.startswith(("MaxPool", "Depthwise", "Conv3D"))
         if kind == "MatMul" and is_recurrent:
             self.recurrent += _multiplications(operation)
         elif "Conv" in kind and "Convert" not in kind:
-            self.convolved += _convolved(operation)
+            self.convolved += (count := _convolved(operation))
+            self.strided += count * (max(operation.node_def.attr["strides"].list.i, default=1) > 1)
         elif is_stateful_random(kind):
             self.stateful_random = kind
             self.obstacle = f"it draws from the stateful random op {kind}"

@@ -63,8 +63,7 @@ class Holdings:
         elif inspect.ismethod(value):
             return value.__self__, value.__func__
         elif inspect.isroutine(value):
-            module = getattr(value, "__globals__", {}).get("__name__", value.__module__)
-            self.own_code = self.own_code if _is_library(module) else value.__qualname__
+            self.own_code = self.own_code if _is_library(_home(value)) else value.__qualname__
             return closed_over(value) if inspect.isfunction(value) else ()
         elif hasattr(value, "__dict__") and not (inspect.ismodule(value) or inspect.isclass(value)):
             self.own_code = _own_class(type(value)) or self.own_code
@@ -77,8 +76,15 @@ def _attributes(holder: Any) -> list[Any]:
     return [value for name, value in vars(holder).items() if name not in _IGNORED]
 
 
-def _is_library(module: str | None) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _home(routine: Any) -> str:
+    """A wrapper copies the `__module__` of another function, and a built-in method has none."""
+    if inspect.isfunction(routine):
+        return routine.__globals__.get("__name__", "")
+    return routine.__module__ or type(routine.__self__).__module__
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def _own_class(kind: type) -> str | None:

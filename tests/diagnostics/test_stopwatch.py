@@ -73,9 +73,9 @@ def test_reading_counts_only_where_the_steps_wait_for_it(clock, monkeypatch, is_
     """The steps and the reading take turns by events, so that no real time decides."""
     monkeypatch.setattr("kerasloop.loop.steps._WORTH_OVERLAP_SECONDS", 0)
     monkeypatch.setattr("kerasloop.loop.steps._MOST_READ_SECONDS", 1e-9)  # One batch a read.
-    is_read, steps, pools = threading.Event(), itertools.count(), []
+    is_read, steps, jobs = threading.Event(), itertools.count(), []
     submit = ThreadPoolExecutor.submit
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: pools.append(a[0]) or submit(*a))
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: jobs.append(submit(*a)) or jobs[-1])
 
     def wait_in_second_step():
         if next(steps) == 1 and is_hidden:
@@ -89,7 +89,7 @@ def test_reading_counts_only_where_the_steps_wait_for_it(clock, monkeypatch, is_
     def batches():
         yield from map(numbered, range(2))
         if not is_hidden:
-            pools[0].submit(lambda: None).result()  # It runs after the second step.
+            jobs[0].result()  # Of the second step.
         clock.sleep(3)
         yield numbered(2)
 

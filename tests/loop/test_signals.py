@@ -236,18 +236,18 @@ def test_a_second_ctrl_c_breaks_into_a_hook_that_is_stuck(tmp_path, clock):
 
 
 @only_on("jax")
-def test_no_ctrl_c_comes_between_donating_the_weights_and_assigning_them(clock):
-    def assign(value):
-        if is_armed:
+def test_no_ctrl_c_comes_between_donating_the_weights_and_assigning_them(clock, monkeypatch):
+    def assign(variable, name, value):
+        if is_armed and variable is kernel:
             is_armed.clear()
             for _ in range(3):
                 signal.raise_signal(signal.SIGINT)
                 clock.sleep(1)
-        return keras.Variable.assign(kernel, value)
+        object.__setattr__(variable, name, value)
 
     model, is_armed = two_layers(), []
     kernel = model.weights[0]
-    vars(kernel)["assign"] = assign
+    monkeypatch.setattr(type(kernel), "__setattr__", assign)
     with pytest.raises(KeyboardInterrupt):
         model.fit_custom(*regression(), 4, callbacks=[after_step(is_armed.append)], verbose=0)
     assert int(model.optimizer.iterations) == 2
