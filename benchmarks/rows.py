@@ -51,13 +51,19 @@ def with_batch_callback(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, An
 class Row:
     workload: models.Workload
     feeding: Feeding = arrays
-    tuned_steps: int = 50
+    strides: tuple[int, ...] = (1, 50)  # The values of `steps_per_execution` to try.
     calls: int = 1
 
-    def trainer(self, side: str, batches: int | None = None, **more: Any) -> "Trainer":
-        jit_compile = True if IS_TENSORFLOW else "auto"
-        tuning = {"steps_per_execution": self.tuned_steps, "jit_compile": jit_compile}
-        model = self.workload.model(side == "fit_custom", **(tuning if side == "tuned" else {}))
+    def tunings(self) -> list[dict[str, Any]]:
+        """Returns each choice of the flags that `compile` offers for speed, the default first."""
+        compiles = ["auto"] if keras.config.backend() == "jax" else [False, True]
+        pairs = itertools.product(compiles, self.strides)
+        return [{"jit_compile": jit, "steps_per_execution": stride} for jit, stride in pairs]
+
+    def trainer(
+        self, side: str, batches: int | None = None, flags: Any = None, **more: Any
+    ) -> "Trainer":
+        model = self.workload.model(side == "fit_custom", **(flags or {}))
         x, y = self.workload.data(batches)
         return Trainer(
             model, lambda: self.feeding(x, y, self.workload.batch_size) | more, self.calls
@@ -96,18 +102,17 @@ ROWS = {
     "tabular": Row(models.TABULAR),
     "mlp": Row(models.MLP),
     "transformer": Row(models.TRANSFORMER),
-    # On JAX, `steps_per_execution` puts the convolutions in a loop, where they are much slower.
-    "resnet": Row(models.RESNET, tuned_steps=1),
-    "cnn": Row(models.CNN, tuned_steps=1),
+    "resnet": Row(models.RESNET, strides=(1, 10)),
+    "cnn": Row(models.CNN, strides=(1, 10)),
     "lstm": Row(models.LSTM),
     "wide": Row(models.WIDE),
     "embedding": Row(models.EMBEDDING),
     "lstm-1": Row(models.LSTM_1),
     "generator": Row(models.TABULAR, generator),
     "tf.data": Row(models.TABULAR, pipeline),
-    "batch-callback": Row(models.TABULAR, with_batch_callback, tuned_steps=1),
-    "one-batch": Row(dataclasses.replace(models.TABULAR, batches=1), tuned_steps=1, calls=20),
-    "slow-input": Row(models.CNN, slow_generator, tuned_steps=1),
+    "batch-callback": Row(models.TABULAR, with_batch_callback, strides=(1,)),
+    "one-batch": Row(dataclasses.replace(models.TABULAR, batches=1), strides=(1,), calls=20),
+    "slow-input": Row(models.CNN, slow_generator, strides=(1, 10)),
 }
 if not IS_TENSORFLOW:
     del ROWS["tf.data"]

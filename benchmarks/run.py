@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import os
-import pathlib
 import statistics
 import sys
 
@@ -14,7 +13,7 @@ from rows import ROWS
 BACKEND = keras.config.backend()
 # Each section's module, its function, and the options that it takes.
 SECTIONS = {
-    "warm": "warm.measure rows rounds batches engine chart",
+    "warm": "warm.measure rows rounds batches engine",
     "cold": "cold.measure rows rounds",
     "callbacks": "everyday.measure_callbacks rounds",
     "peaks": "memory.measure_peaks",
@@ -63,7 +62,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batches", type=int, help="of a warm row; a multiple of 50")
     parser.add_argument("--engine", default="auto", help="for `fit_custom` on the warm rows")
-    parser.add_argument("--chart", type=pathlib.Path, help="where to draw the warm rows")
     options = vars(parser.parse_args(arguments))
     print(
         f"Keras {keras.__version__}, {BACKEND} {sys.modules[BACKEND].__version__}, {device_name()}"

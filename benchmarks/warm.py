@@ -1,28 +1,49 @@
 """Each row, warm, beside default and tuned `fit`."""
 
-import pathlib
+import sys
 import time
+from typing import Any
 
+import keras
 import numpy as np
 from measuring import FitStopwatch, Ratio, in_turns, row, table
-from rows import ROWS, Trainer, check_sides
+from rows import ROWS, Row, Trainer, check_sides
+
+IS_TORCH = keras.config.backend() == "torch"
 
 
-def measure(
-    names: list[str], rounds: int, batches: int | None, engine: str, chart: pathlib.Path | None
-) -> None:
-    table("row", "`fit`, ms a step", "tuned `fit`", "`fit_custom`", "engine")
-    ratios = {}
+def measure(names: list[str], rounds: int, batches: int | None, engine: str) -> None:
+    engines = [engine, *["compile"] * (IS_TORCH and engine == "auto")]
+    columns = ["`fit_custom`", "engine", *(f'`engine="{one}"`' for one in engines[1:])]
+    table("row", "`fit`, ms a step", "tuned `fit`", "its flags", *columns)
     for name in names:
-        sides = {side: ROWS[name].trainer(side, batches) for side in ("fit", "tuned")}
-        sides["fit_custom"] = ROWS[name].trainer("fit_custom", batches, engine=engine)
+        if IS_TORCH:  # It compiles one function only eight times.
+            sys.modules["torch"].compiler.reset()
+        flags = best_flags(ROWS[name], batches)
+        sides = {"fit": ROWS[name].trainer("fit", batches)}
+        sides["tuned"] = ROWS[name].trainer("fit", batches, flags)
+        sides |= {one: ROWS[name].trainer("fit_custom", batches, engine=one) for one in engines}
         seconds = in_turns(sides, rounds, Trainer.time_steps)
         check_sides(name, sides)
-        ratios[name] = [Ratio.of(seconds["fit"], seconds[side]) for side in ("tuned", "fit_custom")]
+        tuned, ours, *others = (Ratio.of(seconds["fit"], seconds[s]) for s in ["tuned", *engines])
         step_ms = 1000 * np.median(seconds["fit"]) * (rounds + 1) / sides["fit"].steps
-        row(name, f"{step_ms:.3g}", *ratios[name], sides["fit_custom"].model.history.engine)
-    if chart:
-        draw(ratios, chart)
+        ran = sides[engine].model.history.engine
+        row(name, f"{step_ms:.3g}", tuned, described(flags), ours, ran, *others)
+
+
+def best_flags(measured: Row, batches: int | None) -> dict[str, Any]:
+    """Tries each in turns. The winner is timed anew, so that luck in the trial does not count."""
+    tunings, stride = measured.tunings(), max(measured.strides)
+    batches = batches or min(measured.workload.batches, 10 * stride if stride == 50 else 20)
+    trainers = {str(flags): measured.trainer("fit", batches, flags) for flags in tunings}
+    seconds = in_turns(trainers, 2, Trainer.time_steps)
+    return min(tunings, key=lambda flags: min(seconds[str(flags)]))
+
+
+def described(flags: dict[str, Any]) -> str:
+    stride = flags["steps_per_execution"]
+    words = ["jit"] * (flags["jit_compile"] is True) + [f"{stride} steps"] * (stride > 1)
+    return ", ".join(words) or "none"
 
 
 def measure_wait(names: list[str], rounds: int) -> None:
@@ -35,25 +56,3 @@ def measure_wait(names: list[str], rounds: int) -> None:
             waits.append(time.perf_counter() - watch.ended)
             steps.append(watch.ended - watch.started)
         row(name, f"{np.median(steps[1:]):.1f}", Ratio.of(waits[1:], steps[1:]))
-
-
-def draw(ratios: dict[str, list[Ratio]], path: pathlib.Path) -> None:
-    from matplotlib import pyplot, ticker
-
-    figure, axes = pyplot.subplots(figsize=(8, 1.2 + 0.36 * len(ratios)), layout="constrained")
-    for index, (label, colour) in enumerate([("tuned fit", "0.7"), ("fit_custom, no flags", "C0")]):
-        medians = np.array([pair[index].median for pair in ratios.values()])
-        places = np.arange(len(ratios)) + 0.2 - 0.4 * index
-        bars = axes.barh(places, medians - 1, 0.4, left=1, color=colour, label=label)
-        axes.bar_label(bars, [f"{median:.3g}" for median in medians], padding=2, fontsize=8)
-    axes.set(xscale="log", xlabel="times faster than default fit (median, logarithmic scale)")
-    axes.set_xlim(0.6 * axes.get_xlim()[0], 1.3 * axes.get_xlim()[1])
-    axes.set_yticks(range(len(ratios)), ratios)
-    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_locator(ticker.NullLocator())
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.legend(loc="lower right", reverse=True)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)

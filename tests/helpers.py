@@ -57,6 +57,13 @@ def compiled_for(engine):
     return {"run_eagerly": engine == "eager", "jit_compile": engine in ("xla", "compile")}
 
 
+def without_kernels(is_meant=True):
+    """Lets `torch.compile` trace, but spares the minute that building C++ takes."""
+    if BACKEND != "torch":
+        return contextlib.nullcontext()
+    return sys.modules["torch"].compiler.set_stance(force_backend="aot_eager" if is_meant else None)
+
+
 def portable(step):
     """Gives a step that assigns to variables the form that Keras asks for on this backend."""
 

@@ -15,9 +15,9 @@ import native
 import numpy as np
 import pandas as pd
 from helpers import (
-    PLAIN_ENGINE,
     BACKEND,
     FIT_ENGINE,
+    PLAIN_ENGINE,
     Listed,
     dropout_as_in_fit,
     keras_is_before,

@@ -3,21 +3,39 @@
 import gc
 import weakref
 
+import chart
 import keras
 import measuring
 import pytest
 import run
-from helpers import PLAIN_ENGINE, only_on, regression, two_layers
-from rows import Trainer
+import warm
+from helpers import BACKEND, PLAIN_ENGINE, only_on, regression, two_layers, without_kernels
+from rows import ROWS, Trainer
 
 
 @pytest.mark.slow
-def test_the_table_has_the_rows_that_were_asked_for(tmp_path, capsys):
-    chart = tmp_path / "chart.png"
-    run.main(["--rows", "tabular", "--rounds", "1", "--batches", "50", "--chart", str(chart)])
-    name, *figures, engine = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
-    assert (name, len(figures), engine) == ("tabular", 3, PLAIN_ENGINE)
-    assert chart.exists()
+def test_the_table_has_the_rows_that_were_asked_for(capsys):
+    with without_kernels():
+        run.main(["--rows", "tabular", "--rounds", "1", "--batches", "50"])
+    cells = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (cells[0], cells[5], len(cells)) == ("tabular", PLAIN_ENGINE, 6 + (BACKEND == "torch"))
+
+
+def test_tuned_fit_has_the_flags_that_were_quickest(monkeypatch):
+    def seconds(trainer):
+        is_compiled = trainer.model.jit_compile
+        return 1 if is_compiled and trainer.model.steps_per_execution == 50 else 2
+
+    monkeypatch.setattr(Trainer, "time_steps", seconds)
+    flags = warm.best_flags(ROWS["tabular"], 50)
+    assert warm.described(flags) == ("50 steps" if BACKEND == "jax" else "jit, 50 steps")
+
+
+def test_the_chart_is_drawn_from_the_published_tables(tmp_path):
+    page = "### JAX\n\n| row | `fit_custom` |\n| --- | --- |\n| mlp | 2.5 (2.1-3.0) |\n\nText."
+    assert chart.medians(page, "JAX") == {"`fit_custom`": {"mlp": 2.5}}
+    chart.draw(chart.PAGE.read_text(), tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").stat().st_size > 10_000
 
 
 @pytest.mark.parametrize("mixed", [False, True])

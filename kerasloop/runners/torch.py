@@ -321,7 +321,9 @@ class ParameterWatch(torch.overrides.TorchFunctionMode):
 def _column(batches: Any) -> Any:
     if not isinstance(batches, np.ndarray) or batches.dtype.kind == "O":
         return batches
-    # Without a dtype, Keras would narrow int64, which loses digits and which losses need.
+    if batches.dtype.kind in "bfi":  # Much quicker.
+        return torch.from_numpy(batches)
+    # Without a dtype, Keras would narrow uint64, which loses digits.
     with keras.device("cpu"):
         return ops.convert_to_tensor(batches, batches.dtype.name.replace("uint64", "int64"))
 

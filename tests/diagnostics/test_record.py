@@ -11,11 +11,11 @@ import runs
 from adversarial import small, wgan
 from helpers import (
     AUTO_ENGINE,
-    PLAIN_ENGINE,
     BACKEND,
     BLOCKWISE,
     EAGER,
     ENGINES,
+    PLAIN_ENGINE,
     Crash,
     Kill,
     Tape,

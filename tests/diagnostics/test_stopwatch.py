@@ -75,7 +75,9 @@ def test_reading_counts_only_where_the_steps_wait_for_it(clock, monkeypatch, is_
     monkeypatch.setattr("kerasloop.loop.steps._MOST_READ_SECONDS", 1e-9)  # One batch a read.
     is_read, steps, jobs = threading.Event(), itertools.count(), []
     submit = ThreadPoolExecutor.submit
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *a: jobs.append(submit(*a)) or jobs[-1])
+    monkeypatch.setattr(
+        ThreadPoolExecutor, "submit", lambda *a: jobs.append(submit(*a)) or jobs[-1]
+    )
 
     def wait_in_second_step():
         if next(steps) == 1 and is_hidden:

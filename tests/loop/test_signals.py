@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 
-import keras
 import kills
 import numpy as np
 import pytest

@@ -9,7 +9,16 @@ import pytest
 import runs
 import torch
 from adversarial import wgan
-from helpers import Tape, assert_close, counting, regression, saved_step, two_layers, user_warnings
+from helpers import (
+    Tape,
+    assert_close,
+    counting,
+    regression,
+    saved_step,
+    two_layers,
+    user_warnings,
+    without_kernels,
+)
 from recipes import FIT, MeanTeacher
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -178,11 +187,6 @@ def test_a_model_that_keras_compiles_is_not_taken_for_one_with_its_own_compile(t
     model = two_layers(optimizer={"body": "adam", "head": "sgd"})
     model.save(tmp_path / "model.keras")
     assert list(keras.models.load_model(tmp_path / "model.keras").optimizers) == ["body", "head"]
-
-
-def without_kernels(is_meant=True):
-    """Traces as `torch.compile` does, but spares the minute that building C++ takes."""
-    return torch.compiler.set_stance(force_backend="aot_eager" if is_meant else None)
 
 
 @pytest.mark.slow
