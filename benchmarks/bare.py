@@ -29,7 +29,7 @@ def bare_loop(workload: models.Workload) -> Callable[[], Any]:
 def measure(names: list[str], rounds: int) -> None:
     table("row", "`fit_custom`, times as long as a bare loop")
     for name in names:
-        if ROWS[name].feeding is arrays and ROWS[name].tuned_steps > 1:  # So a loop suits it.
+        if ROWS[name].feeding is arrays and 50 in ROWS[name].strides:  # So a loop suits it.
             calls = {
                 "ours": ROWS[name].trainer("fit_custom"),
                 "bare": bare_loop(ROWS[name].workload),

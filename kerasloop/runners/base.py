@@ -291,10 +291,12 @@ class Runner:
     def _undoing(self, keeps_weights: bool = True) -> Iterator[None]:
         variables = self._variables() if keeps_weights else self._mixin.step_variables().values()
         extra, generators = backend.extra_state(self._model), randomness.capture()
-        with preserved(variables), keeping_numbers(self._model):
-            yield
-        backend.restore_extra_state(self._model, extra)
-        randomness.restore(generators)
+        try:
+            with preserved(variables), keeping_numbers(self._model):
+                yield
+        finally:
+            backend.restore_extra_state(self._model, extra)
+            randomness.restore(generators)
 
     def _variables(self) -> list[Any]:
         return [*weights_and_optimizer_state(self._model), *self._mixin.step_variables().values()]

@@ -374,8 +374,7 @@ class ShapeHistory:
 def _faster_engine(step: Analysis, shapes_vary: bool) -> tuple[str, str]:
     if shapes_vary:
         return "graph", "shapes vary, and XLA would compile again for each"
-    is_plain = not step.has_slow_windows and 2 * step.strided < step.convolved
-    if not step.suits_xla_loop and (_tf.uses_onednn() or not is_plain):
+    if not step.suits_xla_loop and (_tf.uses_onednn() or not step.gains_by_fusing()):
         return "graph", "on this CPU, XLA is slower at such convolutions"
     if step.recurrent > _MOST_RECURRENT * step.operations and _tf.uses_onednn():
         return "graph", "with oneDNN, the graph is quick at recurrent layers of this size"

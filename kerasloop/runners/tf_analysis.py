@@ -58,7 +58,7 @@ class Analysis:
         self.operations = 0
         self.convolved = 0  # Multiplications in convolutions.
         self.strided = 0  # Those of them in convolutions with a stride.
-        self.has_slow_windows = False  # Max pooling or a depthwise convolution.
+        self.kinds: set[str] = set()
         self.recurrent = 0  # Multiplications in one turn of each loop over a sequence.
         for operation, is_recurrent in _operations(graph, False):
             self._add(operation, is_recurrent)
@@ -66,11 +66,16 @@ class Analysis:
         is_light = self.convolved <= _MOST_CONVOLVED * self.operations
         self.suits_xla_loop = is_light or has_accelerator()
 
+    def gains_by_fusing(self) -> bool:
+        """Tells whether XLA saves more on normalizations than it loses on convolutions."""
+        is_slow = any(kind.startswith(("MaxPool", "Depthwise", "Conv3D")) for kind in self.kinds)
+        return "RsqrtGrad" in self.kinds and not is_slow and 2 * self.strided < self.convolved
+
     def _add(self, operation: tf.Operation, is_recurrent: bool) -> None:
         kind = operation.type
         self.operations += kind not in _FREE
         self.is_xla_only |= kind in _LOOPS | _BRANCHES or kind == "XlaOptimizationBarrier"
-        self.has_slow_windows |= kind.startswith(("MaxPool", "Depthwise", "Conv3D"))
+        self.kinds.add(kind)
         if kind == "MatMul" and is_recurrent:
             self.recurrent += _multiplications(operation)
         elif "Conv" in kind and "Convert" not in kind:

@@ -16,7 +16,8 @@ from kerasloop.backend.torch import TorchVariable, has_process_group
 from kerasloop.data.batch import OPAQUE, Batches, BatchSpec, Block, arrays_in, checksum
 from kerasloop.data.convert import is_finite
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner, logger
-from kerasloop.runners.torch_graph import Recorder, Recordings, Unrecordable, form_of
+from kerasloop.runners.torch_graph import Recordings, form_of
+from kerasloop.runners.torch_holdings import Unrecordable
 from kerasloop.runners.torch_workers import (
     ProcessReplicas,
     Unwrapped,
@@ -35,8 +36,6 @@ from kerasloop.utils.checks import warn
 from kerasloop.utils.nest import unflatten
 from kerasloop.utils.wrapping import patched
 
-_MOST_RECORDED = 1 << 24  # Weights. To undo a step takes a copy of them, and of their moments.
-
 
 class TorchRunner(Runner):
     """A `Runner` that calls the step for each batch, as it is, replayed or compiled.
@@ -48,18 +47,22 @@ class TorchRunner(Runner):
     runs_python = True  # Between its graphs, a compiled step does too.
     runs_blocks = True  # The logs of a block come from the device at once.
     _watch: "ParameterWatch | None" = None
+    _recordings: Recordings | None = None  # Of the last block.
     _shared: int | None = None  # How many weights were shared, if a step may yet make more.
     cluster_of = staticmethod(make_cluster)
 
     def __init__(self, *args: Any, engine: str, **options: Any) -> None:
         super().__init__(*args, engine=engine.replace("graph", "eager"), **options)
         self._named = engine
-        self._replays = False
         self._device = backend.device()
+        if engine == "graph" and self._cluster.size > 1:
+            raise ValueError('The engine "graph" cannot serve several workers. Use "eager".')
 
     @property
     def shown_engine(self) -> str | None:
-        return "graph" if self._replays else self.engine
+        found = self._recordings
+        replays = self._named == "graph" or (found and found.has_proven)
+        return "graph" if replays and not (found and found.is_refused) else self.engine
 
     @property
     def may_make_several(self) -> bool:
@@ -110,12 +113,13 @@ class TorchRunner(Runner):
             if is_new := cache.get(block.spec, 0) < 2:
                 cache[block.spec] = cache.get(block.spec, 0) + 1
         made, was_stopped = [], self._stop_is_asked()
-        recordings, replay = self._recordings(), None
+        recordings = self._recordings = self._find_recordings()
+        replay = None
         for index in range(start, stop):
             if self._watches_effects and not self._watch:
                 with self._watching():
                     made.append(self._step_eagerly(block, index, step))
-            elif replay:  # Nothing has run since the last that could have changed the model.
+            elif replay:  # Since the last one, nothing can have changed the model.
                 self._begun += 1
                 made.append(replay(self._leaves(block, index)))
             elif recordings and not recordings.is_refused:
@@ -178,10 +182,10 @@ class TorchRunner(Runner):
 
     # The graph
 
-    def _recordings(self) -> Recordings | None:
+    def _find_recordings(self) -> Recordings | None:
         """Returns None unless the step may be recorded. On an accelerator, `fit` is eager."""
         is_chosen = self._named == "auto" and self.engine == "eager" and self._device.type == "cpu"
-        is_chosen &= not (self._model.run_eagerly or self._is_custom)
+        is_chosen &= not (self._model.run_eagerly or self._is_custom or self._cluster.size > 1)
         if not (is_chosen or self._named == "graph"):
             return None
         steps = self._mixin.traces_of(self._method).steps
@@ -196,7 +200,7 @@ class TorchRunner(Runner):
         leaves, outcome = self._leaves(block, index), None
         form = block.spec, form_of(leaves), len(self._mixin.made_variables())
         if replay := recordings.proven.get(form):
-            self._begun, self._replays = self._begun + 1, True
+            self._begun += 1
             return replay(leaves), replay
         if replay := recordings.untried.pop(form, None):
             with self._undoing(), contextlib.suppress(Exception):
@@ -205,32 +209,24 @@ class TorchRunner(Runner):
             self._record(recordings, form, leaves)
         logs = self._step_eagerly(block, index)
         if replay and outcome == self._outcome(logs):
-            recordings.proven[form], self._replays = replay, True
+            recordings.prove(form, replay)
             logger.info("%s runs on the graph engine, with the same bits.", self._method)
         elif replay:
             self._refuse(recordings, "a replay did not give the bits of the eager step")
         return logs, None
 
     def _record(self, recordings: Recordings, form: Any, leaves: list[Any]) -> None:
-        model, variables, is_auto = self._model, self._variables(), self._named == "auto"
-        if self._cluster.size > 1 or form[1] is None:
-            return self._refuse(recordings, "it needs one process, and batches of dense tensors")
-        if is_auto and sum(weight.value.numel() for weight in model.weights) > _MOST_RECORDED:
-            return self._refuse(recordings, "so large a model would gain nothing")
-        holdings = recordings.hold(model, variables)
-        if is_auto and holdings.own_code:
-            return self._refuse(recordings, f"`{holdings.own_code}` is not Keras's own code")
-        recorder = Recorder([variable.value for variable in variables], holdings.tensors)
-        with self._undoing():
-            try:
+        try:
+            recorder = recordings.recorder(self._model, self._variables(), self._named == "graph")
+            with self._undoing():
                 step = functools.partial(self._call, form[0])
                 recordings.untried[form] = recorder.record(step, leaves)
-            except (Unrecordable, Exception) as reason:  # The eager step raises an error again.
-                self._refuse(recordings, str(reason))
+        except (Unrecordable, Exception) as reason:  # The eager step raises an error again.
+            self._refuse(recordings, str(reason))
 
     def _refuse(self, recordings: Recordings, reason: str) -> None:
         recordings.refuse()
-        self._replays, say = False, warn if self._named == "graph" else logger.info
+        say = warn if self._named == "graph" else logger.info
         say(f"`{self._method}` runs eagerly, and not on the graph: {reason}.")
 
     def _outcome(self, logs: dict[str, Any]) -> list[int]:

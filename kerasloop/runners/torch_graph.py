@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kerasloop import _keras
-from kerasloop.utils.holdings import Holdings
+from kerasloop.runners.torch_holdings import Holdings, Unrecordable
 from kerasloop.utils.wrapping import wrapped
 
 Step = Callable[[list[torch.Tensor]], dict[str, Any]]  # From a batch's leaves to the logs.
@@ -21,18 +21,15 @@ Step = Callable[[list[torch.Tensor]], dict[str, Any]]  # From a batch's leaves t
 _aten = torch.ops.aten
 _READS = {"__array__", "__dlpack__", "__repr__", "data_ptr", "numpy", "tolist"}  # Without a kernel.
 _MOST_RECORDINGS = 8
+_MOST_WEIGHTS = 1 << 24  # To undo a step takes a copy of them, and of their moments.
 _PATIENCE = 32  # Steps on one form of batch. A recording and its trial take as long as three.
-
-
-class Unrecordable(BaseException):
-    """The reason why a step stays eager. No `except Exception` in the step may take it."""
 
 
 class Recordings:
     """The recordings of one step by the form of its batches, and the state that they rest on."""
 
     def __init__(self) -> None:
-        self.is_refused = False
+        self.is_refused = self.has_proven = False
         self.proven: dict[Any, Step] = {}
         self.untried: dict[Any, Step] = {}
         self._holdings: Holdings | None = None
@@ -50,12 +47,15 @@ class Recordings:
         has_room = len(self.proven) + len(self.untried) < _MOST_RECORDINGS
         return has_room and self._seen[form] > self._patience
 
-    def hold(self, model: keras.Model, variables: list[Any]) -> Holdings:
-        """Call before a recording."""
-        hooks = [v for k, v in vars(torch.nn.modules.module).items() if k.startswith("_global_")]
-        self._holdings = self._holdings or Holdings(model, [*variables, *hooks])
+    def recorder(self, model: keras.Model, variables: list[Any], is_named: bool) -> "Recorder":
+        if not is_named and sum(weight.value.numel() for weight in model.weights) > _MOST_WEIGHTS:
+            raise Unrecordable("so large a model would gain nothing")
+        self._holdings = self._holdings or Holdings(model, variables, allows_own_code=is_named)
         self._patience = _PATIENCE
-        return self._holdings
+        return Recorder([variable.value for variable in variables], self._holdings.tensors)
+
+    def prove(self, form: Any, replay: Step) -> None:
+        self.proven[form], self.has_proven = replay, True
 
     def refuse(self) -> None:
         self.is_refused, self.proven, self.untried, self._holdings = True, {}, {}, None
@@ -80,6 +80,8 @@ class Recorder(TorchDispatchMode):
 
     def record(self, step: Step, leaves: list[torch.Tensor]) -> Step:
         """Makes the step. Returns a function that does the same with any such batch."""
+        if not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+            raise Unrecordable("its batches hold more than tensors")
         self._lines.append(f"{self._target(leaves)} = leaves")
         self._read_only.update(_memories(leaves))
         seeding = wrapped([_keras.random_module.target], _keras.SEEDED_GENERATOR, self._seeded)
@@ -100,9 +102,8 @@ class Recorder(TorchDispatchMode):
         if self._is_seeding:
             return op(*args, **kwargs)
         is_literal = op is _aten.lift_fresh.default  # A tensor of Python's or NumPy's numbers.
-        is_fixed = is_literal or all(
-            one in self._fixed for one in _memories([*args, *kwargs.values()])
-        )
+        inputs = [] if is_literal else _memories([*args, *kwargs.values()])
+        is_fixed = all(one in self._fixed for one in inputs)
         is_fixed &= torch.Tag.nondeterministic_seeded not in op.tags
         if not is_fixed and _depends_on_values(op, args):
             raise Unrecordable(f"what it does depends on the values in its `{op.__name__}`")
@@ -176,12 +177,10 @@ class _RefusingReads(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def form_of(leaves: list[Any]) -> tuple[Any, ...] | None:
-    """Returns what sways a step beside the model and the spec, or None unless all are dense."""
-    if not all(isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided for leaf in leaves):
-        return None
+def form_of(leaves: list[Any]) -> tuple[Any, ...]:
+    """Returns what sways a step beside the model and the spec."""
     settings = keras.config.floatx(), keras.config.epsilon(), torch.is_autocast_enabled("cpu")
-    return *settings, *(leaf.stride() for leaf in leaves)
+    return *settings, *(x.stride() for x in leaves if getattr(x, "layout", None) is torch.strided)
 
 
 def _memories(value: Any) -> list[torch.UntypedStorage]:

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 # By "numpy", "python" and, if it is imported, "torch", the states of their global generators.
+# On PyTorch with an accelerator, "device" has the state of its generator.
 # Those of a source may also have "keras": the state of its own global seed generator, or None.
 Generators = dict[str, Any]
 # By a variable's role and place, such as "seed/0", its value on each local replica. Among

@@ -44,14 +44,16 @@ def test_the_choice_follows_what_the_step_computes(caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("onednn", "large"), [("0", "xla"), ("1", "graph")])
-def test_a_large_recurrent_layer_takes_the_graph_only_with_onednn(onednn, large):
+def test_large_recurrent_layers_and_normalized_convolutions_take_xla_without_onednn(onednn, large):
     script = (
         "from test_engines import engine_for, layers\n"
-        "print(*(engine_for([layers.SimpleRNN(n)], (3, 2), rows=128) for n in (8, 256)))"
+        "print(*(engine_for([layers.SimpleRNN(n)], (3, 2), rows=128) for n in (8, 256)))\n"
+        "kinds = layers.Conv2D(32, 3), layers.Conv2D(128, 3, 2), layers.SeparableConv2D(128, 3)\n"
+        "print(*(engine_for([c, layers.BatchNormalization()], (16, 16, 8)) for c in kinds))"
     )
     here = pathlib.Path(__file__).parent
     found = run_python("-c", script, cwd=here, TF_ENABLE_ONEDNN_OPTS=onednn)
-    assert found.split() == ["xla", large]
+    assert found.split() == ["xla", large, large, "graph", "graph"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from helpers import after_step, assert_close, regression, two_layers, user_warni
 from keras import layers, ops
 
 import kerasloop
-from kerasloop.runners import torch as torch_runner
 
 X, Y = regression(200)
 FIT = {"batch_size": 2, "shuffle": False, "verbose": 0}
@@ -203,8 +202,22 @@ def test_auto_leaves_a_step_whose_recording_rounds_otherwise(caplog):
 
 def test_auto_obeys_run_eagerly_and_copies_no_large_model(monkeypatch):
     assert two_layers(run_eagerly=True).fit_custom(X[:20], Y[:20], **FIT).engine == "eager"
-    monkeypatch.setattr(torch_runner, "_MOST_RECORDED", two_layers().count_params() - 1)
+    monkeypatch.setattr("kerasloop.runners.torch_graph._MOST_WEIGHTS", 20)  # It has 21.
     assert two_layers().fit_custom(X[:20], Y[:20], **FIT).engine == "eager"
+
+
+@pytest.mark.parametrize("held", [np.zeros(10**6), [0] * 10**6, torch.eye(2).to_sparse()], ids=type)
+def test_a_model_with_data_that_cannot_be_watched_trains_eagerly(held):
+    vars(model := two_layers())["data"] = held
+    assert model.fit_custom(X[:20], Y[:20], **FIT).engine == "eager"
+
+
+def test_a_class_that_only_adds_the_mixin_is_recorded():
+    class Net(kerasloop.CustomFitModel, keras.Sequential): ...
+
+    model = Net([keras.Input((3,)), layers.Dense(2, name="body"), layers.Dense(1)])
+    model.compile({"body": "adam", "default": "sgd"}, "mse")
+    assert model.fit_custom(X[:20], Y[:20], **FIT).engine == "graph"
 
 
 def test_a_bad_label_is_an_error_at_its_own_batch():
