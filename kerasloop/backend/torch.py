@@ -24,7 +24,7 @@ from kerasloop.backend.base import (
     replica_states,
 )
 from kerasloop.utils.checks import warn
-from kerasloop.utils.introspection import held_by, is_overridden
+from kerasloop.utils.introspection import held_by, is_overridden, updates_of
 from kerasloop.utils.wrapping import wrapped
 
 _GRADIENTS = "gradients"
@@ -45,7 +45,7 @@ def call_step(model: keras.Model, step: Callable, *args: Any, **kwargs: Any) -> 
 def in_one_graph(model: keras.Model, function: Callable) -> Callable:
     """Keras does this for its own step, but not once a class has the mixin's."""
     config = torch._dynamo.config
-    is_keras = not (is_overridden(model, "train_step") or has_process_group())
+    is_keras = not (is_overridden(model, "train_step") or updates_of(model) or has_process_group())
     may_trace = is_keras and _keras.TRACES_GRADIENTS and hasattr(config, "trace_autograd_ops")
     return config.patch(trace_autograd_ops=True)(function) if may_trace else function
 
