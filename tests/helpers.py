@@ -52,6 +52,10 @@ def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"is about {' and '.join(backends)}")
 
 
+# A test that keeps tensors on the host, or asks more of a device than a simulated one can do.
+on_host = pytest.mark.skipif("simulation" in sys.modules, reason="needs the CPU")
+
+
 def compiled_for(engine):
     """Returns the arguments of `compile` that choose an engine, for `fit` too."""
     return {"run_eagerly": engine == "eager", "jit_compile": engine in ("xla", "compile")}

@@ -12,7 +12,6 @@ import weakref
 import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 NAME = os.environ["KERAS_TORCH_DEVICE"] = "simulated"
 TRAFFIC = collections.Counter()
@@ -83,14 +82,19 @@ class Factories(TorchDispatchMode):
 
 
 def _execute(op, args, kwargs):
-    inputs = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+    inputs = []
+
+    def unwrapped(tensor):
+        inputs.append(tensor)
+        return tensor.numbers if isinstance(tensor, OnDevice) else tensor
+
+    plain, options = _mapped(unwrapped, args), {k: _mapped(unwrapped, v) for k, v in kwargs.items()}
     reads_device = any(isinstance(one, OnDevice) for one in inputs)
     named = kwargs.get("device")
     makes_there = torch.device(named).type == NAME if named else reads_device
     if not (reads_device or makes_there):
         return op(*args, **kwargs)
     _count(op, args, inputs, makes_there)
-    plain, options = tree_map_only(OnDevice, lambda one: one.numbers, (args, kwargs))
     if named and makes_there:
         options["device"] = torch.device("cpu")
     draws = torch.Tag.nondeterministic_seeded in op.tags and not options.get("generator")
@@ -98,7 +102,13 @@ def _execute(op, args, kwargs):
         result = op(*plain, **options)
     if op._schema.is_mutable and any(one.alias_info for one in op._schema.returns):
         return kwargs.get("out", args[0])
-    return tree_map_only(torch.Tensor, OnDevice, result) if makes_there else result
+    return _mapped(OnDevice, result) if makes_there else result
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, item) for item in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _count(op, args, inputs, makes_there):

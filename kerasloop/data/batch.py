@@ -20,6 +20,7 @@ from kerasloop.utils.nest import LEAF, Structure, leaf_count, leaf_names, leaves
 
 MAX_BLOCK_STEPS = 512
 MAX_BLOCK_BYTES = 4 << 20
+ALIGNMENT = 64  # On a CPU, JAX copies no array that begins at a multiple of this.
 OPAQUE = "opaque"  # The dtype of a leaf that reaches the step as it is, and is never looked into.
 _WIDE = np.dtype(np.float64)
 
@@ -150,11 +151,10 @@ class Block:
 
 
 def _empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """On a CPU, JAX takes an array without a copy if it begins at a multiple of 64."""
     if dtype.kind == "O":
         return np.empty(shape, dtype)
-    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 class Batches(NamedTuple):

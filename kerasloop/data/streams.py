@@ -8,6 +8,7 @@ import numbers
 import operator
 import reprlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -126,11 +127,13 @@ class Stream:
             return using(call) if name in _keras.READ_BY_LAYERS_AND_VARIABLES else call()
 
         def using(use: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self.reading.launching:
-                self.uses_model = True
+            self.uses_model = True
+            if threading.get_ident() == reader:  # A step's own Python would wait for itself.
+                with self.reading.launching:
+                    pass
             return use(*args, **kwargs)
 
-        stack = contextlib.ExitStack()
+        stack, reader = contextlib.ExitStack(), threading.get_ident()
         if not self.uses_model:
             module, model = _keras.state_module.target, self.reading.model
             stack.enter_context(wrapped([module], _keras.READ_STATE, reading_state))

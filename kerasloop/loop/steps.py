@@ -52,7 +52,7 @@ class Call:
         self.arguments = arguments
         self.cleanup = cleanup  # Undoes everything, however the call ends.
         self.folder = arguments.checkpoint and arguments.checkpoint.directory.resolve()
-        self.launching = threading.RLock()  # Held while another thread has the model's variables.
+        self.launching = threading.Lock()  # Held while another thread has the model's variables.
         self.stopwatch = Stopwatch()
         cleanup.callback(self.stopwatch.lap)
         self.signals = cleanup.enter_context(Signals(bool(self.folder), is_alone=cluster.size == 1))
@@ -119,6 +119,7 @@ class Steps:
         self._call, self._stopwatch = call, call.stopwatch
         self._reading: TimePart = "reading" if is_training else "validation"  # For the waiting.
         self._step_seconds = 0.0  # As last measured.
+        self._ended = -math.inf  # When the last block that was reported did.
         self._steps_ahead = 0  # How many batches to read while the present ones run.
         # The blocks whose logs nothing has seen yet, each as its steps and its report.
         self._unreported: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
@@ -165,7 +166,8 @@ class Steps:
         in_lockstep = (may_depend and source.runs_user_code) or self._max_block_steps == 1
         most = min(most, self._max_block_steps, feed.steps_left, self._until_due(step, hooks))
         most = most if self.runner.may_make_several and not in_lockstep else 1
-        count = steps_per_block(most, deadline - time.monotonic(), self._step_seconds)
+        left = deadline - time.monotonic() - self._unseen() * self._step_seconds
+        count = steps_per_block(most, left, self._step_seconds)
         if feed.hooks_go_first(in_lockstep):
             self._announce(step, hooks)
         self._stopwatch.lap()
@@ -191,7 +193,7 @@ class Steps:
         self.is_whole, started = False, time.perf_counter()
 
         def result() -> tuple[BlockLogs, float]:
-            return job.result(), time.perf_counter() - started
+            return job.result(), time.perf_counter()
 
         def finish() -> tuple[BlockLogs, float]:
             if job.launch:
@@ -214,7 +216,9 @@ class Steps:
             self._add_note(error, step + self._spent - 1)
             raise
         self._is_announced, self.is_whole = False, self._runs_on
-        self._unreported.append((steps, functools.partial(self._take, outcome, step, hooks, look)))
+        self._unreported.append(
+            (steps, functools.partial(self._take, outcome, started, step, hooks, look))
+        )
         if job.compiles:
             self._stopwatch.lap("compiling")
         self.feed.use(steps)
@@ -284,8 +288,10 @@ class Steps:
         """Hooks that run late get generators of their own, or they would race the source's."""
         return SourceRandomness(private="batch hooks")
 
-    def _take(self, outcome: Callable, first: int, hooks: BatchHooks, look: Callable) -> None:
-        made, seconds = outcome()  # With any time in the device's queue, which is the safe side.
+    def _take(self, outcome: Any, started: float, first: int, hooks: BatchHooks, look: Any) -> None:
+        made, ended = outcome()
+        # It has waited for the block before, but that one's end may have been noticed late.
+        seconds, self._ended = max(ended - max(started, self._ended), (ended - started) / 2), ended
         self.logs, self._step_seconds = made.logs(made.steps - 1), seconds / made.steps
         look(made)
         self.is_whole = True
@@ -293,9 +299,11 @@ class Steps:
         with self._hook_randomness.active() if is_late else contextlib.nullcontext():
             hooks.after(first, made.steps, made.logs)
 
+    def _unseen(self) -> int:
+        return sum(steps for steps, _ in self._unreported)
+
     def _until_due(self, step: int, hooks: BatchHooks) -> float:
-        unseen = sum(steps for steps, _ in self._unreported)
-        return hooks.steps_until_due(step - unseen) - unseen
+        return hooks.steps_until_due(step - self._unseen()) - self._unseen()
 
     def _may_run_on(self, job: Job, step: int, hooks: BatchHooks) -> bool:
         """Tells whether the job's logs can wait. Workers would not agree on that."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from kerasloop import _keras
 from kerasloop.backend.jax import assign, is_on_device, state_variables
-from kerasloop.data.batch import Batches, BatchSpec, Block, padded
+from kerasloop.data.batch import ALIGNMENT, Batches, BatchSpec, Block, padded
 from kerasloop.data.cluster import Cluster
 from kerasloop.mixin_state import MixinState
 from kerasloop.runners.base import BlockLogs, Effects, Job, Runner
@@ -195,8 +195,9 @@ class JaxRunner(Runner):
             local = array if array.itemsize < 8 else jnp.asarray(array, array.dtype)
             return jax.make_array_from_process_local_data(sharding, local, tuple(shape))
         if array.itemsize < 8:
-            if is_stacked and sharding is None and jax.default_backend() == "cpu":
-                return array  # The compiled call takes it sooner than `device_put`.
+            is_shared = jax.default_backend() == "cpu" and not array.ctypes.data % ALIGNMENT
+            if is_stacked and is_shared and sharding is None:
+                return array  # The compiled call takes it sooner than `device_put` does.
             return jax.device_put(array, sharding)
         return jnp.asarray(array, array.dtype, device=sharding)
 

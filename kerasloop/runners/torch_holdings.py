@@ -15,7 +15,7 @@ from kerasloop.utils.introspection import closed_over
 
 _LIBRARIES = {"keras", "kerasloop", "ml_dtypes", "numpy", "optree", "torch"}
 # The classes of these modules bring no code of the user's.
-_BASES = {"abc", "builtins", "collections", "collections.abc", "enum", "typing"}
+_BASES = {"abc", "builtins", "collections", "collections.abc", "enum", "typing", "weakref"}
 # No step depends on these attributes, and most calls change some.
 _IGNORED = {"history", "stop_training", "stop_evaluating", "_eval_epoch_iterator", "_kerasloop"}
 _IGNORED |= {"train_function", "test_function", "predict_function", "_losses", "_loss_ids"}

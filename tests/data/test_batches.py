@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from helpers import BACKEND, EAGER, Kill, assert_close, only_on, raising, user_warnings
+from helpers import BACKEND, EAGER, Kill, assert_close, on_host, only_on, raising, user_warnings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
@@ -165,6 +165,7 @@ def data_of(source, x, y):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("source", ["arrays", "generator", "pydataset", *OWN_SOURCES])
+@on_host
 def test_a_custom_step_receives_what_it_does_in_fit(source):
     @settings(max_examples=20 if BACKEND == "tensorflow" else 60)
     @given(plans(source), plans(source))
@@ -273,6 +274,7 @@ def boxes():
 @only_on("torch")
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("as_source", [loader_of, lambda batches: lambda: batches])
+@on_host
 def test_a_step_gets_the_very_lists_objects_and_tensors(tmp_path, as_source, checkpoints):
     half = library.ones(2, 3, dtype=library.bfloat16)
     batches = [*map(list, boxes()), Plain(half), None, [half, ["a", "bc"]]]
@@ -284,6 +286,7 @@ def test_a_step_gets_the_very_lists_objects_and_tensors(tmp_path, as_source, che
 
 
 @only_on("torch")
+@on_host
 def test_torchs_sparse_and_nested_tensors_stay_so_and_scipys_are_made_dense():
     class Keeping(Receiving):
         def train_step(self, data):
@@ -334,6 +337,7 @@ def test_a_step_may_change_its_batch_and_the_run_still_resumes_exactly(tmp_path)
 
 @only_on("torch")
 @pytest.mark.parametrize("checkpoints", [False, True])
+@on_host
 def test_a_buffer_may_grow_for_longer_validation_rows(tmp_path, checkpoints):
     class Positions(library.nn.Module):
         def __init__(self):

@@ -24,6 +24,7 @@ from helpers import (
     child_environment,
     counting,
     numbered,
+    on_host,
     only_on,
     regression,
     saved_step,
@@ -307,6 +308,7 @@ def test_a_handler_of_the_users_own_runs_after_the_save_and_training_goes_on(tmp
     assert (seen, int(model.count)) == ([(2, 1)], 5)
 
 
+@on_host
 def test_off_the_main_thread_no_handler_is_set(tmp_path):
     seen, before = [], signal.getsignal(signal.SIGTERM)
     note = after_step(lambda _: seen.append(signal.getsignal(signal.SIGTERM)))

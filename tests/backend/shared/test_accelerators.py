@@ -1,5 +1,6 @@
 """The device does not wait for the host. Events set the order here, and no clock does."""
 
+import itertools
 import sys
 import threading
 import types
@@ -13,6 +14,7 @@ from helpers import (
     Tape,
     after_step,
     assert_close,
+    call_in_step,
     counting,
     numbered,
     only_on,
@@ -116,6 +118,31 @@ def test_a_source_that_turns_to_the_model_waits_for_the_launch(monkeypatch):
     with pytest.warns(match="read ahead of its step"):
         models["hidden"].fit_custom(batches(), verbose=0)
     assert seen == [3]
+
+
+@only_on("tensorflow")  # JAX may run the call before the launch returns, or after.
+@pytest.mark.filterwarnings("ignore:One batch")
+def test_a_step_may_call_keras_from_python_while_the_source_is_read(monkeypatch):
+    monkeypatch.setattr("kerasloop.data.batch.MAX_BLOCK_BYTES", 1)
+    is_reading, has_called, steps = threading.Event(), threading.Event(), itertools.count()
+
+    def call_keras():
+        if next(steps) == 1 and is_reading.wait(20):
+            keras.src.backend.in_stateless_scope()
+            has_called.set()
+
+    class Calling(Tape):
+        def step(self, data):
+            call_in_step(call_keras)
+            return super().step(data)
+
+    def batches():
+        yield from counting(2)
+        is_reading.set()
+        yield numbered(2 * has_called.wait(20))
+
+    (model := Calling()).fit_custom(batches(), verbose=0)
+    assert model.trained() == [0, 1, 2]
 
 
 def test_late_logs_reach_the_record_the_warning_and_the_history():

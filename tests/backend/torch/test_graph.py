@@ -6,10 +6,12 @@ import keras
 import numpy as np
 import pytest
 import torch
-from helpers import after_step, assert_close, regression, two_layers, user_warnings, values
+from helpers import after_step, assert_close, on_host, regression, two_layers, user_warnings, values
 from keras import layers, ops
 
 import kerasloop
+
+pytestmark = on_host
 
 X, Y = regression(200)
 FIT = {"batch_size": 2, "shuffle": False, "verbose": 0}

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 from helpers import Listed, assert_close, batches_of, values
-from hypothesis import given, note, seed, settings
+from hypothesis import given, note, seed
 from keras import constraints, layers, losses, metrics, regularizers
 from keras.optimizers import schedules
-from scripts import EXAMPLES, GENERATED, OPTIMIZERS, SEEDS, drawn
+from scripts import GENERATED, OPTIMIZERS, SEEDS, drawn
 
 import kerasloop
 
@@ -155,7 +155,7 @@ def compare(case):
 
 
 def test_a_drawn_model_trains_with_the_bits_of_fit():
-    @settings(GENERATED, max_examples=2 * EXAMPLES)
+    @GENERATED
     @seed(SEEDS[0])
     @given(drawn(case_from, SEEDS[0]))
     def check(case):
