@@ -103,7 +103,7 @@ class StreamSource(Source):
         if not self._offset:
             self._drawn.popleft()
         self.index, self.batches_used = first + stop, self.batches_used + steps
-        self._last_used = self._folder and (block, stop - 1)
+        self._last_used = (block, stop - 1) if self._folder else None
         is_odd = block.spec.rows != self._first_rows
         noted = self._noted
         noted["rows_vary"] |= self._is_last_odd or (is_odd and steps > 1)

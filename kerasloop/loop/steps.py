@@ -200,6 +200,7 @@ class Steps:
                 job.launch()
             return result()
 
+        outcome: Callable[[], tuple[BlockLogs, float]]
         try:
             job = self.runner.start(batches, hooks.halts_on_nan)
             self._runs_on = self._may_run_on(job, step, hooks)
@@ -216,9 +217,8 @@ class Steps:
             self._add_note(error, step + self._spent - 1)
             raise
         self._is_announced, self.is_whole = False, self._runs_on
-        self._unreported.append(
-            (steps, functools.partial(self._take, outcome, started, step, hooks, look))
-        )
+        take = functools.partial(self._take, outcome, started, step, hooks, look)
+        self._unreported.append((steps, take))
         if job.compiles:
             self._stopwatch.lap("compiling")
         self.feed.use(steps)

@@ -195,8 +195,8 @@ class JaxRunner(Runner):
             local = array if array.itemsize < 8 else jnp.asarray(array, array.dtype)
             return jax.make_array_from_process_local_data(sharding, local, tuple(shape))
         if array.itemsize < 8:
-            is_shared = jax.default_backend() == "cpu" and not array.ctypes.data % ALIGNMENT
-            if is_stacked and is_shared and sharding is None:
+            is_local = is_stacked and sharding is None and jax.default_backend() == "cpu"
+            if is_local and not array.ctypes.data % ALIGNMENT:
                 return array  # The compiled call takes it sooner than `device_put` does.
             return jax.device_put(array, sharding)
         return jnp.asarray(array, array.dtype, device=sharding)

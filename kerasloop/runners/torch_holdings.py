@@ -87,6 +87,7 @@ def _attributes(holder: Any) -> list[Any]:
 
 def _own_code(value: Any) -> str | None:
     """Returns the name of the user's function that it is, or of the user's class that it has."""
+    homes: list[tuple[Any, str]]
     if inspect.isfunction(value):  # A wrapper copies the `__module__` of another.
         homes = [(value, value.__globals__.get("__name__", ""))]
     elif inspect.isbuiltin(value):

@@ -126,9 +126,11 @@ def test_a_step_may_call_keras_from_python_while_the_source_is_read(monkeypatch)
     monkeypatch.setattr("kerasloop.data.batch.MAX_BLOCK_BYTES", 1)
     is_reading, has_called, steps = threading.Event(), threading.Event(), itertools.count()
 
+    weight = keras.Variable(0.0)
+
     def call_keras():
         if next(steps) == 1 and is_reading.wait(20):
-            keras.src.backend.in_stateless_scope()
+            weight.value  # noqa: B018 (Keras looks for a scope.)
             has_called.set()
 
     class Calling(Tape):
