@@ -32,7 +32,7 @@ SECTIONS = {
         "recurrent": "recurrent.measure rounds",
         "replays": "replays.measure",
     },
-    "jax": {"bare": "bare.measure rows rounds"},
+    "jax": {},
     "torch": {},
 }[BACKEND]
 
