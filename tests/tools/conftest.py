@@ -19,13 +19,17 @@ os.environ.update(
 @pytest.fixture
 def blocks(monkeypatch):
     """Collects the lengths of the blocks of training."""
-    lengths, run = [], Steps.run
+    lengths, read, run = [], Steps.read, Steps.run
+
+    def as_if_quick(self, *args):
+        self._step_seconds = min(self._step_seconds, 1e-4)  # On any machine.
+        return read(self, *args)
 
     def counted(self, *args):
-        made = run(self, *args)
-        self._step_seconds = min(self._step_seconds, 1e-4)  # On any machine.
-        lengths.extend([made.steps] * (self.feed.source.name == "the training data"))
-        return made
+        steps = run(self, *args)
+        lengths.extend([steps] * (self.feed.source.name == "the training data"))
+        return steps
 
+    monkeypatch.setattr(Steps, "read", as_if_quick)
     monkeypatch.setattr(Steps, "run", counted)
     return lengths
