@@ -34,7 +34,7 @@ BACKEND = keras.config.backend()
 BLOCKWISE = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
 FIT_ENGINE, AUTO_ENGINE = BLOCKWISE[0], BLOCKWISE[-1]  # What `fit`, and "auto", take on a CPU.
 # What "auto" takes for a few steps of a model that has none of the user's code.
-PLAIN_ENGINE = "graph" if BACKEND == "torch" else AUTO_ENGINE
+PLAIN_ENGINE = "graph" if BACKEND == "torch" and "simulation" not in sys.modules else AUTO_ENGINE
 ENGINES = list(dict.fromkeys(["eager", *BLOCKWISE]))
 FIT_ENGINES = ENGINES[:2]
 EAGER = {"verbose": 0, "engine": "eager"}  # For tests of the loop, which need no trace.

@@ -38,7 +38,6 @@ class Native(kerasloop.CustomFitModel, keras.Model):
         torch.manual_seed(0)
         nn = torch.nn
         self.net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
-        self.net.to(DEVICE)
         self.adam = torch.optim.Adam(self.net.parameters(), 0.1)
         self.decay = torch.optim.lr_scheduler.StepLR(self.adam, 3, 0.5)
         self.compile()
@@ -47,7 +46,8 @@ class Native(kerasloop.CustomFitModel, keras.Model):
         return self.net(x)
 
     def train_step(self, data):
-        loss = torch.nn.functional.cross_entropy(self(data[0]), data[1].to(DEVICE))
+        x, labels = (part.to(DEVICE) for part in data)
+        loss = torch.nn.functional.cross_entropy(self(x), labels)
         self.adam.zero_grad()
         loss.backward()
         self.adam.step()
