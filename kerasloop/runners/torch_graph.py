@@ -180,7 +180,9 @@ class _RefusingReads(torch.overrides.TorchFunctionMode):
 def form_of(leaves: list[Any]) -> tuple[Any, ...]:
     """Returns what sways a step beside the model and the spec."""
     settings = keras.config.floatx(), keras.config.epsilon(), torch.is_autocast_enabled("cpu")
-    return *settings, *(x.stride() for x in leaves if getattr(x, "layout", None) is torch.strided)
+    strides = (x.stride() for x in leaves if getattr(x, "layout", None) is torch.strided)
+    ids = list(map(id, leaves))  # A recording has one name for a tensor that comes twice.
+    return *settings, *strides, *map(ids.index, ids)
 
 
 def _memories(value: Any) -> list[torch.UntypedStorage]:

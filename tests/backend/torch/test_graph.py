@@ -140,6 +140,24 @@ def test_an_array_that_is_changed_in_place_takes_effect():
     assert_close(ours, train("fit"), tolerance=0)
 
 
+def test_inputs_that_were_also_the_targets_may_later_differ_from_them():
+    class Custom(kerasloop.CustomFitModel, keras.Sequential):
+        def train_step(self, data):  # Only such a step gets the source's very tensors.
+            return super().train_step(data)
+
+    def train(engine):
+        keras.utils.set_random_seed(0)
+        model = Custom([keras.Input((3,)), layers.Dense(3)])
+        model.compile("sgd", "mse")
+        clean = torch.tensor(X[:4])
+        batches = ((clean if step < 6 else clean + 1, clean) for step in range(12))
+        return model, model.fit_custom(batches, engine=engine, verbose=0)
+
+    ours = train("graph")
+    assert ours[1].engine == "graph"
+    assert_close(ours, train("eager"), tolerance=0)
+
+
 def test_when_named_it_records_the_users_code_too():
     def train(engine):
         model = around(layers.Lambda(ops.sin))
