@@ -25,7 +25,6 @@ uses_onednn = Private("tensorflow.python.util._pywrap_util_port:IsMklEnabled")
 eager_context = Private("tensorflow.python.eager.context:context")
 Private("tensorflow.python.eager.polymorphic_function.atomic_function:AtomicFunction.graph")
 _new_variable = Private("tensorflow.python.ops.resource_variable_ops:default_variable_creator_v2")
-# Its functions get their seeds from `draw_seed`.
 # It sorts predictions into buckets for `AUC`, `Precision` and their like.
 metrics_module = Private("keras.src.metrics.metrics_utils:")
 FILL_BUCKETS = "_update_confusion_matrix_variables_optimized"

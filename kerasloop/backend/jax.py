@@ -329,8 +329,7 @@ def outside_step(model: keras.Model) -> Iterator[None]:
 
 
 def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None:
-    leaves: list[Any] = []
-    structure = flatten(batch, leaves)
+    structure, leaves = flatten(batch)
 
     def call(batch: Any) -> None:
         with JaxScope():

@@ -118,8 +118,7 @@ def build_by_calling(model: keras.Model, function: Callable, batch: Any) -> None
 
 def build_by_tracing(model: keras.Model, function: Callable[[Any], Any], batch: Any) -> None:
     """Builds the layers that the function calls, in a trace that is thrown away."""
-    leaves: list[Any] = []
-    structure = flatten(batch, leaves)
+    structure, leaves = flatten(batch)
     done = False
 
     def traced(*leaves: Any) -> None:
@@ -256,8 +255,7 @@ def as_pipeline(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def run(batch: Any) -> Any:
         with tf.device("CPU"), _tf.outside_strategy():
-            leaves: list[Any] = []
-            structure = flatten(batch, leaves)
+            structure, leaves = flatten(batch)
             batch = unflatten(structure, map(as_tensor, leaves))
             if not chosen:
                 chosen.append(function)  # With Grain, `fit` also runs what cannot be traced.

@@ -165,7 +165,7 @@ def packed(block: Block) -> tuple[Any, ...]:
 def unpacked(nesting: Any, columns: list[Any], leaders: Any) -> Block:
     columns = [c if isinstance(c, np.ndarray) else [*map(backend.from_plain, c)] for c in columns]
     leaves = [c[0, ...] if isinstance(c, np.ndarray) else c[0] for c in columns]
-    spec = BatchSpec.of(flatten(nesting, [], sequence=None, joins_scalars=False), leaves)
+    spec = BatchSpec.of(flatten(nesting, sequence=None, joins_scalars=False)[0], leaves)
     return Block(
         dataclasses.replace(spec, leaders=leaders), columns, max(map(len, columns), default=1)
     )

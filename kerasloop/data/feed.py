@@ -172,10 +172,9 @@ class Feed:
             by_member = {key: each(batch[key], one) for key, one in source.members.items()}
             return by_member or preprocess(batch)
 
-        leaves: list[Any] = []
         try:
             raw = unflatten(block.spec.structure, iter(block.leaves(0)))
-            structure = flatten(each(raw, self.source), leaves)
+            structure, leaves = flatten(each(raw, self.source))
         except Exception as error:
             error.add_note(f"Raised while preprocessing {self.source.name}.")
             raise

@@ -26,7 +26,7 @@ _dataset_of_this_worker: Any = None
 class PyDatasetStream(Stream):
     """A `PyDataset`. It is read by index, so its batches can be shuffled."""
 
-    auto_shards = "batches"
+    obeys_auto_shard = True
 
     def __init__(self, reading: Reading, data: Any) -> None:
         cluster = reading.cluster

@@ -51,9 +51,8 @@ class StreamSource(Source):
         reading, self._stream = stream.reading, stream
         self.length, self.endless, self.restarts = stream.length, stream.endless, stream.restarts
         self.shapes_vary, self.is_distributed = stream.shapes_vary, stream.is_distributed
-        self.order, self.is_alike = stream.order, stream.auto_shards == "rows"
-        self.obeys_auto_shard = stream.auto_shards == "batches"
-        self.is_loader, self._folder = hasattr(stream.data, "collate_fn"), reading.folder
+        self.is_alike, self.obeys_auto_shard = stream.is_alike, stream.obeys_auto_shard
+        self.order, self.is_loader, self._folder = stream.order, stream.is_loader, reading.folder
         self._randomness = SourceRandomness(reading.place or reading.name * reading.is_validation)
         self._drawn: collections.deque[Drawn] = collections.deque()
         self._offset = 0  # Batches used of the first of those.
@@ -366,9 +365,7 @@ class StreamSource(Source):
         if not (drawn.first or self._stream.passes or self._was_read):
             self._first_fingerprints = _fingerprints(block, 0)
         is_shared = not (block.spec.stacks or any(map(backend.is_on_device, block.leaves(0))))
-        if (
-            self._stream.replays and is_shared
-        ):  # The step may change it. A download waits for a save.
+        if self._stream.replays and is_shared:  # The step may change it. A download can wait.
             _fingerprints(block, 0)
         expected, self._expected = self._expected, None
         if expected is not None and expected not in _candidates(block, 0):

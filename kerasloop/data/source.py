@@ -19,7 +19,7 @@ from kerasloop.data.convert import CompositeRows, by_rows, floatx, is_stream
 from kerasloop.utils.checks import error_message
 from kerasloop.utils.codec import State
 from kerasloop.utils.introspection import is_overridden, pipeline_class, updates_of
-from kerasloop.utils.nest import flatten
+from kerasloop.utils.nest import LEAF, flatten
 
 LIST_OF_BATCHES = (
     "A list is read as the inputs of one model. For a list of batches, pass `lambda: batches`."
@@ -257,12 +257,12 @@ class Table:
     """Inputs, targets and weights with the same number of rows."""
 
     def __init__(self, reading: Reading, x: Any, y: Any, sample_weight: Any) -> None:
-        name, leaves = reading.name, list[Any]()
+        name = reading.name
         if x is None or isinstance(x, str | bytes | int | float):
             expected = "arrays, a dataset, an iterable of batches or a function that returns one"
             raise TypeError(error_message(reading.argument, expected, x))
         sequence = None if reading.keeps_containers else tuple
-        self.structure = flatten(_packed(name, x, y, sample_weight), leaves, sequence)
+        self.structure, leaves = flatten(_packed(name, x, y, sample_weight), sequence)
         if streams := list(filter(_is_source, leaves)):
             kind = type(streams[0]).__name__
             raise TypeError(f"Expected arrays in {name}, and found a {kind}. {_USE_ZIP}")
@@ -436,10 +436,8 @@ def _is_source(leaf: Any) -> bool:
 def _packed(name: str, x: Any, y: Any, sample_weight: Any) -> Any:
     if sample_weight is None:
         return keras.utils.pack_x_y_sample_weight(x, y)
-    outputs: list[Any] = []
-    weights: list[Any] = []
-    several_outputs = isinstance(flatten(y, outputs), tuple)
-    if several_outputs and not isinstance(flatten(sample_weight, weights), tuple):
+    several_outputs = isinstance(flatten(y)[0], tuple)
+    if several_outputs and flatten(sample_weight)[0] == LEAF:
         if np.shape(sample_weight)[1:] not in ((), (1,)):
             raise ValueError(
                 f"One `sample_weight` for all outputs of {name} must have one number a row. "

@@ -52,7 +52,7 @@ class Stream:
     replays_pass = False  # Its state leads only to the start of a pass, which is then read again.
     reads_in_background = False  # On threads of its own, however little is asked of it.
     is_distributed = False
-    auto_shards: str | None = None  # Whether workers share out its "rows" or its "batches".
+    is_alike = obeys_auto_shard = False  # As for a `Source`.
 
     def __init__(self, reading: Reading, data: Any) -> None:
         self.reading = reading
@@ -74,9 +74,10 @@ class Stream:
         self._empty_batches = 0  # In a row.
         self._inputs_match = True  # In their rows, in every batch so far.
         self._is_torch = keras.config.backend() == "torch"
+        self.is_loader = hasattr(data, "collate_fn")
         # A custom step gets its containers as from `fit`, which passes on a loader's batches.
-        is_loader = hasattr(data, "collate_fn") and reading.class_weight is None
-        self._is_opaque = reading.keeps_containers and self._is_torch and is_loader
+        is_passed_on = self.is_loader and self._is_torch and reading.class_weight is None
+        self._is_opaque = reading.keeps_containers and is_passed_on
         sequence = list if self._is_torch else None
         self._nesting = (sequence, False) if reading.keeps_containers else (tuple, True)
 
@@ -243,12 +244,10 @@ class Stream:
     def _take_apart(self, batch: Any) -> tuple[Structure, list[Any]]:
         if self._is_opaque:
             return LEAF, [batch]
-        leaves: list[Any] = []
+        convert = self._torch_leaf if self._is_torch else as_step_leaf
         try:
-            structure = flatten(batch, leaves, *self._nesting)
-            return structure, list(
-                map(self._torch_leaf if self._is_torch else as_step_leaf, leaves)
-            )
+            structure, leaves = flatten(batch, *self._nesting)
+            return structure, list(map(convert, leaves))
         except (TypeError, ValueError) as error:
             raise type(error)(f"Cannot read {self._where()}: {error}") from error
 

@@ -38,7 +38,7 @@ class DatasetStream(Stream):
     def __init__(self, reading: Reading, data: tf.data.Dataset) -> None:
         super().__init__(reading, data)
         self.may_hold_position = False
-        self.auto_shards = "rows" if reading.cluster.auto_shards else None
+        self.is_alike = reading.cluster.auto_shards
         weights = {id(weight.value) for weight in reading.model.weights}
         self.uses_model |= any(id(variable) in weights for variable in _variables(data))
         specs = tf.nest.flatten(data.element_spec)
@@ -89,8 +89,7 @@ class DatasetStream(Stream):
             iter(self.data.with_options(options))
 
     def sample(self, rows: int) -> Block | None:
-        specs: list[Any] = []
-        structure = flatten(self.data.element_spec, specs) if self._dense else None
+        structure, specs = flatten(self.data.element_spec if self._dense else None)
         is_known = all(spec.shape.rank and spec.shape[1:].is_fully_defined() for spec in specs)
         if not (specs and is_known) or has_record(structure):
             return None

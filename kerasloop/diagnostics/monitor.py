@@ -100,8 +100,8 @@ class DivergenceWatch:
 
 
 def _bad_values(block: Block, index: int) -> str:
-    leaves, found = list[Any](), []
-    structure = flatten(unflatten(block.spec.structure, iter(block.leaves(index))), leaves)
+    structure, leaves = flatten(unflatten(block.spec.structure, iter(block.leaves(index))))
+    found = []
     for name, leaf in zip(leaf_names(structure), leaves, strict=True):
         for part in arrays_in(leaf):
             if part.dtype.kind in "fV" and (is_bad := ~np.isfinite(part)).any():

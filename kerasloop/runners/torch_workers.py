@@ -179,7 +179,7 @@ class ProcessReplicas(Replicas):
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:
         """Each worker draws numbers of its own, and their global generators stay in step."""
-        seed, device = int(torch.randint(2**31, ())) + self._cluster.rank, ops.zeros(()).device
+        seed, device = int(torch.randint(2**31, ())) + self._cluster.rank, backend.device()
         with torch.random.fork_rng(devices=[]), own_seeds(lambda: self._cluster.rank):
             torch.default_generator.manual_seed(seed)
             if device.type != "cpu":

@@ -198,9 +198,8 @@ def _reduced(
         fraction = ops.cast(1 if shard.is_copy else shard.fraction, loss.dtype)
         return shard.loss_scale * ops.divide_no_nan(loss, fraction)
     count = _keras.loss_count(values, sample_weight, mask, reduction)
-    if (
-        count is None or backend.current_trace() is not trace
-    ):  # Replicas cannot meet inside a branch.
+    # Replicas cannot meet inside a branch.
+    if count is None or backend.current_trace() is not trace:
         return loss
     shard.counts.append(count)
     return loss * ops.cast(ops.divide_no_nan(count, count_in_batch(shard, count)), loss.dtype)

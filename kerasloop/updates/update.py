@@ -1,5 +1,6 @@
 """`Update`: what one optimizer moves, on which loss, and how often. Pickles name this module."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from kerasloop.utils.checks import check_choice, check_int, error_message
 FUNCTIONS = {"loss": ("data", "training"), "after": (), "when": ("data",)}
 
 
+@dataclasses.dataclass(eq=False)
 class Update:
     """One optimizer's part in a training step.
 
@@ -48,43 +50,32 @@ class Update:
             its own loss is validated, only on batches for which it returns true.
     """
 
-    def __init__(
-        self,
-        optimizer: keras.Optimizer | str,
-        variables: Any = None,
-        loss: Callable[..., Any] | str | None = None,
-        every: int = 1,
-        repeat: int = 1,
-        after: Callable[..., Any] | str | None = None,
-        validate: bool = True,
-        *,
-        when: Callable[..., Any] | str | None = None,
-    ) -> None:
-        expected = "a Keras optimizer or its name"
+    optimizer: keras.Optimizer | str
+    variables: Any = None
+    loss: Callable[..., Any] | str | None = None
+    every: int = 1
+    repeat: int = 1
+    after: Callable[..., Any] | str | None = None
+    validate: bool = True
+    _: dataclasses.KW_ONLY
+    when: Callable[..., Any] | str | None = None
+
+    def __post_init__(self) -> None:
+        message = error_message("optimizer", "a Keras optimizer or its name", self.optimizer)
         try:
-            self.optimizer = keras.optimizers.get(optimizer)
+            self.optimizer = keras.optimizers.get(self.optimizer)
         except ValueError:
-            raise ValueError(error_message("optimizer", expected, optimizer)) from None
+            raise ValueError(message) from None
         if self.optimizer is None:
-            raise TypeError(error_message("optimizer", expected, optimizer))
-        for field, given in {"loss": loss, "after": after, "when": when}.items():
+            raise TypeError(message)
+        for field, arguments in FUNCTIONS.items():
+            given = getattr(self, field)
             is_function = callable(given) and not isinstance(given, keras.Loss)
             if not (is_function or isinstance(given, str | None)):
-                arguments = ", ".join(["model", *FUNCTIONS[field]])
-                expected = f"a method of the model, its name, or a function `({arguments})`"
+                names = ", ".join(["model", *arguments])
+                expected = f"a method of the model, its name, or a function `({names})`"
                 raise TypeError(error_message(field, expected, given))
-        check_choice("validate", validate, (True, False))
-        self.variables = variables
-        self.loss = loss
-        self.every = check_int("every", every)
-        self.repeat = check_int("repeat", repeat)
-        self.after = after
-        self.validate = bool(validate)
-        self.when = when
-
-    def __repr__(self) -> str:
-        return (
-            f"Update({type(self.optimizer).__name__}, variables={self.variables!r}, "
-            f"loss={self.loss!r}, every={self.every}, repeat={self.repeat}, "
-            f"after={self.after!r}, validate={self.validate}, when={self.when!r})"
-        )
+        check_choice("validate", self.validate, (True, False))
+        self.validate = bool(self.validate)
+        self.every = check_int("every", self.every)
+        self.repeat = check_int("repeat", self.repeat)

@@ -53,16 +53,18 @@ class _Record:
 
 
 def flatten(
-    value: Any, leaves: list[Any], sequence: type | None = tuple, joins_scalars: bool = True
-) -> Structure:
-    """Appends the leaves of `value` to `leaves`, and returns its structure.
+    batch: Any, sequence: type | None = tuple, joins_scalars: bool = True
+) -> tuple[Structure, list[Any]]:
+    """Returns the structure and the leaves.
 
-    Args:
-        value: A batch.
-        leaves: The list to fill.
-        sequence: What each plain list and tuple becomes. None leaves them as they are.
-        joins_scalars: Whether a list of numbers or strings is one leaf.
+    Each plain list and tuple becomes a `sequence`, or with None stays as it is. If it
+    `joins_scalars`, a list of numbers or strings is one leaf.
     """
+    leaves: list[Any] = []
+    return _flatten(batch, leaves, sequence, joins_scalars), leaves
+
+
+def _flatten(value: Any, leaves: list[Any], sequence: Any, joins_scalars: bool) -> Structure:
     if type(value) is np.ndarray:
         leaves.append(value)
         return LEAF
@@ -83,7 +85,7 @@ def flatten(
     else:
         leaves.append(value)
         return LEAF
-    return kind, keys, tuple([flatten(item, leaves, sequence, joins_scalars) for item in items])
+    return kind, keys, tuple([_flatten(item, leaves, sequence, joins_scalars) for item in items])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -100,9 +102,7 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 
 def leaves_of(batch: Any) -> list[Any]:
-    leaves: list[Any] = []
-    flatten(batch, leaves)
-    return leaves
+    return flatten(batch)[1]
 
 
 def sorted_keys(mapping: Mapping[Any, Any]) -> _SortedKeys:
