@@ -25,18 +25,19 @@ def mix_in(model: ModelT) -> ModelT:
     With one optimizer the model is still saved as its original class, so that the file loads
     where kerasloop is not installed.
 
-    Example:
-
-    ```python
-    model = kerasloop.mix_in(keras.models.load_model("model.keras"))
-    model.fit_custom(x, y)
-    ```
-
     Args:
         model: A `keras.Model`, compiled or not. It is changed in place. Twice is harmless.
 
     Returns:
         The same model.
+
+    Example:
+
+    ```python
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile("adam", "mse")
+    model.fit_custom(np.ones((64, 4)), np.ones((64, 1)))
+    ```
     """
     if not isinstance(model, keras.Model):
         raise TypeError(error_message("model", "an instance of `keras.Model`", model))

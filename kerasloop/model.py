@@ -53,18 +53,19 @@ class CustomFitModel:
     Put it before `keras.Model` or `keras.Sequential` in the bases. For a model that already
     exists, use `kerasloop.mix_in`.
 
+    Attributes:
+        optimizers: The optimizers by name. A single one has the name `"default"`.
+
     Example:
 
     ```python
-    class Net(kerasloop.CustomFitModel, keras.Model): ...
+    class Net(kerasloop.CustomFitModel, keras.Sequential):
+        pass
 
-    model = Net(inputs, outputs)
-    model.compile(optimizer={"backbone": Adam(1e-4), "head": SGD(1e-2)}, loss="mse")
-    history = model.fit_custom(x, y, epochs=3)
+    model = Net([keras.layers.Dense(8, name="body"), keras.layers.Dense(1, name="head")])
+    model.compile({"body": "adam", "head": "sgd"}, "mse")
+    model.optimizers["body"].learning_rate = 1e-4
     ```
-
-    Attributes:
-        optimizers: The optimizers by name. A single one has the name `"default"`.
     """
 
     optimizers = _Optimizers()
@@ -123,7 +124,8 @@ class CustomFitModel:
             validation_split: The fraction of the arrays, from their end, to validate on.
             validation_data: Anything that `fit` takes, or `{name: data}`. Each set logs
                 `val_<name>_<metric>`, and the first one also `val_<metric>`.
-            shuffle: Whether arrays and a `PyDataset` get a new order each pass.
+            shuffle: Whether arrays and a `PyDataset` get a new order each pass. `"batch"` keeps
+                neighbouring rows in one batch, which is quicker to read from a compressed file.
             class_weight: A dict from class indices to weights, for any kind of `x`.
             sample_weight: Weights of the rows, if `x` is arrays.
             initial_epoch: The epoch to start at. A checkpoint overrides it.
@@ -146,6 +148,15 @@ class CustomFitModel:
         Returns:
             A `keras.callbacks.History`. Its `engine` names the engine that ran, its `rows` are a
             dict of logs for each epoch, and its `seconds` say where the time went.
+
+        Example:
+
+        ```python
+        model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+        model.compile("adam", "mse")
+        x, y = np.ones((64, 4)), np.ones((64, 1))
+        model.fit_custom(x, y, max_steps=5, validation_data={"near": (x, y), "far": (x + 1, y)})
+        ```
         """
         given = {name: value for name, value in locals().items() if name != "self"}
         with contextlib.ExitStack() as cleanup:
@@ -179,6 +190,15 @@ class CustomFitModel:
 
         Returns:
             What `evaluate(return_dict=True)` does. For named sets the keys are `<name>_<metric>`.
+
+        Example:
+
+        ```python
+        model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+        model.compile("adam", "mse")
+        x, y = np.ones((64, 4)), np.ones((64, 1))
+        model.evaluate_custom({"near": (x, y), "far": (x + 1, y)})["far_loss"]
+        ```
         """
         options = {"verbose": verbose, "callbacks": callbacks, "engine": engine}
         sets = evaluation_sets((x, y, sample_weight), steps, batch_size)
@@ -187,7 +207,20 @@ class CustomFitModel:
 
     @filter_traceback
     def compile(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras, but `optimizer` may be an `Update`, or `{name: optimizer or Update}`."""
+        """As in Keras, but `optimizer` may be an `Update`, or `{name: optimizer or Update}`.
+
+        Args:
+            *args: Those of the inherited `compile`, of which the first is `optimizer`. A key of a
+                dict names a layer or an attribute, and `"default"` takes all other variables.
+            **kwargs: The same by name.
+
+        Example:
+
+        ```python
+        model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1, name="head")]))
+        model.compile({"head": kerasloop.Update("adam", every=2)}, loss="mse")
+        ```
+        """
         inherited = self._inherited().compile
         call = inspect.signature(inherited).bind(*args, **kwargs)
         named = call.arguments if "optimizer" in call.arguments else kwargs
@@ -212,14 +245,45 @@ class CustomFitModel:
 
     @filter_traceback
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the updates of a dict of optimizers. Otherwise it is the inherited step."""
+        """Runs the updates of a dict of optimizers. Otherwise it is the inherited step.
+
+        Args:
+            *args: `(data)`, and on JAX `(state, data)`.
+            **kwargs: The same by name.
+
+        Example:
+
+        ```python
+        class Net(kerasloop.CustomFitModel, keras.Sequential):
+            def train_step(self, *args):
+                print("Stepping.")
+                return super().train_step(*args)
+
+        model = Net([keras.layers.Dense(1)])
+        model.compile({"default": "adam"}, "mse", run_eagerly=True)
+        model.train_on_batch(np.ones((8, 4)), np.ones((8, 1)))
+        ```
+        """
         if self._runs_updates("train_step"):
             return backend.call_step(self, state_of(self).updates().train, *args, **kwargs)
         return self._inherited().train_step(*args, **kwargs)
 
     @filter_traceback
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls each validated loss once with `training=False`, or is the inherited step."""
+        """Calls each validated loss once with `training=False`, or is the inherited step.
+
+        Args:
+            *args: As for `train_step`.
+            **kwargs: The same by name.
+
+        Example:
+
+        ```python
+        model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+        model.compile({"default": "adam"}, "mse")
+        model.test_on_batch(np.ones((8, 4)), np.ones((8, 1)))  # Calls `test_step`.
+        ```
+        """
         if self._runs_updates("test_step"):
             return backend.call_step(self, state_of(self).updates().test, *args, **kwargs)
         return self._inherited().test_step(*args, **kwargs)

@@ -52,14 +52,7 @@ def find_learning_rate(
     """Trains briefly at a rising rate, and suggests a rate at which the loss falls fast.
 
     Afterwards the weights, the optimizers' state, the metrics and the seeds are as they were, even
-    after an error.
-
-    Example:
-
-    ```python
-    sweep = kerasloop.find_learning_rate(model, x, y)
-    model.optimizer.learning_rate = sweep.suggestion
-    ```
+    after an error. An iterator loses the batches that were drawn.
 
     Args:
         model: A compiled Keras model, with or without the mixin.
@@ -75,6 +68,15 @@ def find_learning_rate(
     Returns:
         An object with `rates`, `losses`, `suggestion` and `plot()`. If the loss never falls, the
         suggestion is None, and a warning says so.
+
+    Example:
+
+    ```python
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    sweep = kerasloop.find_learning_rate(model, np.ones((64, 4)), np.ones((64, 1)))
+    model.optimizer.learning_rate = sweep.suggestion
+    ```
     """
     if not getattr(model, "compiled", False) or model.optimizer is None:
         raise ValueError("`find_learning_rate` needs a model that is compiled with an optimizer.")

@@ -24,13 +24,6 @@ def replace_fit(model: ModelT, **options: Any) -> ModelT:
     A `fit` that the model's class overrides still runs, and its `super().fit` is this loop. The
     change survives `compile`, `pickle` and `copy.deepcopy`. It is not saved in a `.keras` file.
 
-    Example:
-
-    ```python
-    model = kerasloop.replace_fit(model, max_time=600)
-    model.fit(x, y, validation_data={"clean": clean, "noisy": noisy})
-    ```
-
     Args:
         model: A `keras.Model`, compiled or not. It is changed in place, as by `mix_in`.
         **options: Arguments of `fit_custom`, other than the data, for every call of `fit`. They
@@ -38,6 +31,14 @@ def replace_fit(model: ModelT, **options: Any) -> ModelT:
 
     Returns:
         The same model.
+
+    Example:
+
+    ```python
+    model = kerasloop.replace_fit(keras.Sequential([keras.layers.Dense(1)]), max_steps=5)
+    model.compile("adam", "mse")
+    model.fit(np.ones((64, 4)), np.ones((64, 1)))
+    ```
     """
     _check(options)
     mixed: Any = mix_in(model)

@@ -14,15 +14,18 @@ class ForOptimizer(Forwarder):
 
     The rate that the callback logs appears as `learning_rate_<name>`.
 
-    Example:
-
-    ```python
-    ForOptimizer("head", keras.callbacks.ReduceLROnPlateau())
-    ```
-
     Args:
         name: A key of the dict that was passed to `compile(optimizer=...)`.
         callback: The callback, which sees that optimizer as `model.optimizer`.
+
+    Example:
+
+    ```python
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1, name="head")]))
+    model.compile({"head": "adam"}, "mse")
+    plateau = kerasloop.callbacks.ForOptimizer("head", keras.callbacks.ReduceLROnPlateau("loss"))
+    model.fit_custom(np.ones((64, 4)), np.ones((64, 1)), callbacks=[plateau])
+    ```
     """
 
     def __init__(self, name: str, callback: keras.callbacks.Callback) -> None:

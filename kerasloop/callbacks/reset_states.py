@@ -17,7 +17,10 @@ class ResetStates(keras.callbacks.Callback):
     Example:
 
     ```python
-    model.fit_custom(chunks, validation_data=held_out_chunks, callbacks=[ResetStates()])
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.SimpleRNN(1, stateful=True)]))
+    model.compile("adam", "mse")
+    x, y = np.ones((64, 5, 4)), np.ones((64, 1))
+    model.fit_custom(x, y, shuffle=False, callbacks=[kerasloop.callbacks.ResetStates()])
     ```
     """
 

@@ -38,12 +38,6 @@ class Checkpoint:
     A run is always saved at each epoch's end, when a budget ends, on SIGTERM or Ctrl-C, and when
     a source, a validation or a callback raises an error. A run that has diverged is not saved.
 
-    Example:
-
-    ```python
-    model.fit_custom(x, y, epochs=50, checkpoint=Checkpoint("runs/a", every_seconds=600))
-    ```
-
     Args:
         directory: A folder for this run alone. It is made if need be.
         every_steps: Also save whenever the run's step count is a multiple of this.
@@ -53,6 +47,15 @@ class Checkpoint:
         replay: What a resume does with a source that cannot save its position. `"all"` reads
             everything again. `"auto"` does too if the run has spent under 10 s reading it, and
             otherwise reads only the pass of the last trained batch. `"none"` starts it afresh.
+
+    Example:
+
+    ```python
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile("adam", "mse")
+    checkpoint = kerasloop.Checkpoint("runs/a", every_seconds=600)
+    model.fit_custom(np.ones((64, 4)), np.ones((64, 1)), epochs=2, checkpoint=checkpoint)
+    ```
     """
 
     def __init__(
@@ -82,18 +85,18 @@ class Checkpoint:
         )
 
     def steps(self) -> list[int]:
-        """Returns the steps at which the folder has a whole checkpoint, from the earliest."""
-        return sorted({saved.step for saved in Store(self.directory).whole([])})
-
-    def restore(self, model: keras.Model, step: int | None = None) -> int:
-        """Gives a model the saved weights, with LoRA's adapters unmerged. No optimizer changes.
+        """Returns the steps at which the folder has a whole checkpoint, from the earliest.
 
         Example:
 
         ```python
-        Checkpoint("runs/a").restore(model)
-        model.save("final.keras")
+        kerasloop.Checkpoint("runs/a").steps()  # [2, 4], after the example of the class.
         ```
+        """
+        return sorted({saved.step for saved in Store(self.directory).whole([])})
+
+    def restore(self, model: keras.Model, step: int | None = None) -> int:
+        """Gives a model the saved weights, with LoRA's adapters unmerged. No optimizer changes.
 
         Args:
             model: A built model with the layers of the one that was trained. It need not be
@@ -102,6 +105,13 @@ class Checkpoint:
 
         Returns:
             The step that was restored.
+
+        Example:
+
+        ```python
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        kerasloop.Checkpoint("runs/a").restore(model, step=2)  # After the example of the class.
+        ```
         """
         if not isinstance(model, keras.Model):
             raise TypeError(error_message("model", "an instance of `keras.Model`", model))

@@ -22,14 +22,6 @@ class Zip:
     One member's pass is the pass of the whole. The others restart whenever they end, and go on
     across passes. Arrays that restart fill their last batch from their next pass.
 
-    Example:
-
-    ```python
-    data = kerasloop.Zip({"labelled": (x, y), "unlabelled": dataset}, batch_size=32)
-    model.compile({"default": kerasloop.Update("adam", loss="semi_supervised_loss")})
-    model.fit_custom(data, epochs=10)
-    ```
-
     Args:
         members: The data by name. Each is `x`, `(x, y)` or `(x, y, sample_weight)` of arrays, or
             any source of batches that `fit_custom` takes.
@@ -37,6 +29,19 @@ class Zip:
             Defaults to the `batch_size` of the call, and then to 32.
         until: The member with which a pass ends: the `"longest"` or the `"shortest"` of those
             that are not known to be endless, or one by its name.
+
+    Example:
+
+    ```python
+    def both(model, data, training):
+        (x, y), more = data["labelled"], data["unlabelled"]
+        return keras.ops.mean((model(x) - y) ** 2) + keras.ops.mean(model(more) ** 2)
+
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile(kerasloop.Update("adam", loss=both))
+    labelled, unlabelled = (np.ones((64, 4)), np.ones((64, 1))), np.zeros((640, 4))
+    model.fit_custom(kerasloop.Zip({"labelled": labelled, "unlabelled": unlabelled}))
+    ```
     """
 
     def __init__(

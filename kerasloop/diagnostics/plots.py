@@ -37,12 +37,6 @@ def plot_history(
     measured, counted from 1. A metric with a value for each class has a line for each, up to ten,
     and otherwise one for their mean. Needs Matplotlib, which the `plot` extra installs.
 
-    Example:
-
-    ```python
-    kerasloop.plot_history(history, metrics=["loss"]).savefig("history.png")
-    ```
-
     Args:
         history: What `fit_custom` or `fit` returned.
         metrics: The names of the panels, such as `"loss"` or `"learning_rate"`. Defaults to all.
@@ -51,6 +45,15 @@ def plot_history(
 
     Returns:
         A Matplotlib figure.
+
+    Example:
+
+    ```python
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile("adam", "mse")
+    history = model.fit_custom(np.ones((64, 4)), np.ones((64, 1)), epochs=3)
+    kerasloop.plot_history(history, metrics="loss").savefig("history.png")
+    ```
     """
     check_choice("by", by, ("epoch", "step"))
     is_history = isinstance(history, keras.callbacks.History)

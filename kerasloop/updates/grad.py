@@ -17,13 +17,6 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
     It also works in validation, where PyTorch records no gradients. Layers that the function calls
     move their seeds and statistics once, as in a plain call.
 
-    Example:
-
-    ```python
-    slopes = kerasloop.grad(self.critic)(between, training=training)
-    penalty = ops.mean((ops.norm(slopes, axis=1) - 1) ** 2)
-    ```
-
     Args:
         function: A function, layer or model. Its first argument is a float tensor, or a list,
             tuple or dict of them. All that it returns is summed. A variable in the place of a
@@ -32,6 +25,13 @@ def grad(function: Callable[..., Any]) -> Callable[..., Any]:
     Returns:
         A function of the same arguments, whose result is nested and shaped like the first. An
         input that the sum does not depend on gets zeros.
+
+    Example:
+
+    ```python
+    slope = kerasloop.grad(lambda x: x**3)
+    slope(2.0), kerasloop.grad(slope)(1.0)  # 12 and 6.
+    ```
     """
     if not callable(function):
         raise TypeError(error_message("function", "a function, a layer or a model", function))

@@ -20,15 +20,6 @@ class Update:
     each sees the weights that the one before left. Neighbours with the same `loss` and `repeat`
     share one call of the loss, and all their gradients are taken before any is applied.
 
-    Example:
-
-    ```python
-    gan.compile(optimizer={
-        "critic": Update(Adam(1e-4), loss="critic_loss", repeat=5),
-        "generator": Update(Adam(1e-4), loss="generator_loss"),
-    })
-    ```
-
     Args:
         optimizer: A Keras optimizer, or its name.
         variables: A layer, a variable, the name of a layer or of an attribute, or a list of
@@ -48,6 +39,17 @@ class Update:
             and metrics.
         when: A method of the model, its name, or a function `(model, data)`. The update runs, and
             its own loss is validated, only on batches for which it returns true.
+
+    Example:
+
+    ```python
+    def error(model, data, training):
+        return keras.ops.mean(abs(model(data[0], training=training) - data[1]))
+
+    model = kerasloop.mix_in(keras.Sequential([keras.layers.Dense(1)]))
+    model.compile(kerasloop.Update("adam", loss=error, repeat=2))
+    model.fit_custom(np.ones((64, 4)), np.ones((64, 1)))
+    ```
     """
 
     optimizer: keras.Optimizer | str
