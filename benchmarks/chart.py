@@ -28,7 +28,7 @@ def medians(page: str, backend: str) -> dict[str, dict[str, float]]:
 def draw(page: str, path: pathlib.Path) -> None:
     tables = {backend: medians(page, backend) for backend in BACKENDS}
     names = [n for n in tables["JAX"]["`fit_custom`"] if n in tables["PyTorch"]["`fit_custom`"]]
-    size = (11, 1.4 + 0.5 * len(names))
+    size = (11, 1 + 0.36 * len(names))
     figure, panels = pyplot.subplots(
         1, 3, sharex=True, sharey=True, figsize=size, layout="constrained"
     )
@@ -38,7 +38,7 @@ def draw(page: str, path: pathlib.Path) -> None:
             values, (label, colour) = np.array([by_row[name] for name in names]), BARS[column]
             places = np.arange(len(names)) + height * (index - (len(columns) - 1) / 2)
             bars = axes.barh(places, values - 1, height, left=1, color=colour, label=label)
-            axes.bar_label(bars, [f"{value:.3g}" for value in values], padding=2, fontsize=8)
+            axes.bar_label(bars, [f"{value:.3g}" for value in values], padding=2, fontsize=7)
         axes.set(title=backend, xscale="log", xlim=(0.4, 90))
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
@@ -47,7 +47,7 @@ def draw(page: str, path: pathlib.Path) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.supxlabel("times faster than default fit on that backend (logarithmic scale)")
+    figure.supxlabel("times faster than default fit, on two CPU cores, after compiling")
     figure.savefig(path, dpi=100)
 
 

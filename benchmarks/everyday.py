@@ -1,7 +1,8 @@
-"""Speed with what people really use: a live bar, validation and callbacks."""
+"""Speed with what people really use: validation and callbacks, evaluation, the step record."""
 
 import contextlib
 import fcntl
+import functools
 import os
 import pathlib
 import pty
@@ -12,8 +13,9 @@ import termios
 from collections.abc import Iterator
 
 import keras
+import numpy as np
 from measuring import Ratio, in_turns, row, table
-from rows import ROWS, check_sides
+from rows import ROWS, Trainer, check_sides
 
 
 @contextlib.contextmanager
@@ -31,7 +33,7 @@ def terminal() -> Iterator[None]:
     os.close(controller)
 
 
-def measure_callbacks(rounds: int) -> None:
+def with_callbacks(rounds: int) -> Ratio:
     x, y = ROWS["tabular"].workload.data(400)
     sets = {"a": (x[:6400], y[:6400]), "b": (x[6400:], y[6400:])}
     sides = {side: ROWS["tabular"].trainer(side) for side in ("fit", "fit_custom")}
@@ -50,5 +52,32 @@ def measure_callbacks(rounds: int) -> None:
         calls = {side: lambda side=side: equipped(side, pathlib.Path(directory)) for side in sides}
         seconds = in_turns(calls, rounds)
     check_sides("callbacks", sides)
-    table("tabular", "`fit_custom`")
-    row("live bar, two sets, four callbacks", Ratio.of(seconds["fit"], seconds["fit_custom"]))
+    return Ratio.of(seconds["fit"], seconds["fit_custom"])
+
+
+def evaluating(rounds: int) -> Ratio:
+    workload, losses = ROWS["tabular"].workload, []
+    plain, mixed = workload.model(mixed=False), workload.model(mixed=True)
+    arguments = *workload.data(), workload.batch_size, 0
+    calls = {
+        "evaluate": lambda: losses.append(plain.evaluate(*arguments)[0]),
+        "evaluate_custom": lambda: losses.append(mixed.evaluate_custom(*arguments)["loss"]),
+    }
+    seconds = in_turns(calls, rounds)
+    np.testing.assert_allclose(losses, losses[0], rtol=1e-5)
+    return Ratio.of(*seconds.values())
+
+
+def recording(rounds: int) -> Ratio:
+    trainer = functools.partial(ROWS["tabular"].trainer, "fit_custom", epochs=3)
+    sides = {"without": trainer(), "with": trainer(record_steps="layers")}
+    seconds = in_turns(sides, rounds, Trainer.time_steps)
+    check_sides("record", sides)
+    return Ratio.of(seconds["without"], seconds["with"])
+
+
+def measure(rounds: int) -> None:
+    table("tabular", "times faster")
+    row("a live bar, validation and four callbacks, beside `fit`", with_callbacks(rounds))
+    row("`evaluate_custom`, beside `evaluate`", evaluating(rounds))
+    row('`record_steps="layers"`, beside no record', recording(rounds))

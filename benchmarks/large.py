@@ -1,4 +1,4 @@
-"""What saving costs a large model: the size, the pause and the peak memory, beside Keras's ways."""
+"""What saving costs a large model: the size, the pause and the peak memory, beside Keras's way."""
 
 import concurrent.futures
 import multiprocessing
@@ -18,7 +18,6 @@ import kerasloop
 
 WIDTH, EPOCHS = 2048, 3  # Each epoch has one save in its middle, and one at its end.
 OURS, KERAS = "`Checkpoint`", "`ModelCheckpoint`"
-SIDES = [OURS, KERAS] + ["`OrbaxCheckpoint`"] * (keras.config.backend() == "jax")
 
 
 class Case(NamedTuple):
@@ -62,22 +61,20 @@ class Pauses(keras.callbacks.Callback):
         pass
 
 
-def train(case: Case, side: str | None, folder: pathlib.Path, epochs: int = EPOCHS) -> Result:
+def train(case: Case, side: str | None, folder: pathlib.Path) -> Result:
     keras.utils.set_random_seed(0)
     stack = [keras.layers.Dense(WIDTH) for _ in range(case.layers)]
     model = kerasloop.mix_in(keras.Sequential([keras.Input((WIDTH,)), *stack]))
     for layer in stack if case.lora_rank else ():
         layer.enable_lora(case.lora_rank)
     model.compile(keras.optimizers.Adam(1e-6), "mse")
-    options = {"callbacks": [pauses := Pauses()], "epochs": epochs, "verbose": 0}
+    options = {"callbacks": [pauses := Pauses()], "epochs": EPOCHS, "verbose": 0}
     if side == OURS:
         options["checkpoint"] = kerasloop.Checkpoint(folder, case.steps)
     elif side:
-        path = folder / "0/model.weights.h5" if side == KERAS else folder
-        saver = getattr(keras.callbacks, side.strip("`"))
-        options["callbacks"].append(
-            saver(path, save_freq=case.steps, save_weights_only=side == KERAS)
-        )
+        path = folder / "0/model.weights.h5"
+        saver = keras.callbacks.ModelCheckpoint(path, save_freq=case.steps, save_weights_only=True)
+        options["callbacks"].append(saver)
     x = np.random.normal(size=(8 * 2 * case.steps, WIDTH))
     model.fit_custom(x, x, 8, **options)
     saves = [path for path in folder.glob("*") if path.is_dir()]
@@ -93,29 +90,21 @@ def one_round(case: Case) -> dict[str | None, Result]:
     context, results = multiprocessing.get_context("forkserver"), {}
     context.set_forkserver_preload([])
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for side in [None, *SIDES]:
+        for side in (None, OURS, KERAS):
             with tempfile.TemporaryDirectory() as directory:
-                arguments = train, case, side, pathlib.Path(directory)
-                results[side] = pool.submit(*arguments).result()
-                if side == OURS:
-                    results["resumed"] = pool.submit(*arguments, EPOCHS + 1).result()
+                results[side] = pool.submit(train, case, side, pathlib.Path(directory)).result()
     return results
 
 
 def measure(rounds: int) -> None:
-    median, shorter = statistics.median, f"times shorter than {KERAS}'s"
+    median = statistics.median
+    pauses = "first pause, s", "later, s", f"times shorter than {KERAS}'s"
+    table("model", "MB a save", "extra peak, MB", *pauses)
     for name, case in CASES.items():
         found = [one_round(case) for _ in range(rounds)]
-        pauses = "first pause, s", "later, s", shorter, "at an epoch's end"
-        table(name, "MB a save", "extra peak, MB", *pauses)
+        extra = median(one[OURS].peak - one[None].peak for one in found)
+        first = median(one[OURS].pauses[0] for one in found)
+        later = [median(one[OURS].pauses[2::2]) for one in found]  # In the middle of an epoch.
         usual = [median(one[KERAS].pauses[1:]) for one in found]
-        for side in [*SIDES, "resumed"]:
-            results = [one[side] for one in found]
-            extra = f"{median(one[side].peak - one[None].peak for one in found):.0f}"
-            if side == "resumed":
-                row(f"{OURS}, resumed", "", extra, *[""] * len(pauses))
-                continue
-            within, at_end = ([median(r.pauses[at::2]) for r in results] for at in (2, 1))
-            seconds = f"{median(r.pauses[0] for r in results):.2f}", f"{median(within):.3f}"
-            ratios = [Ratio.of(usual, one) if side != KERAS else "" for one in (within, at_end)]
-            row(side, f"{results[0].size:.0f}", extra, *seconds, *ratios)
+        sizes = f"{found[0][OURS].size:.0f}", f"{extra:.0f}"
+        row(name, *sizes, f"{first:.2f}", f"{median(later):.3f}", Ratio.of(usual, later))

@@ -115,9 +115,7 @@ def normalized(width: int) -> Body:
 
 TABULAR = Workload((30,), dense(64, 64), 1800, 32)
 MLP = Workload((28, 28), dense(128), 1800, 32)
-EMBEDDING = Workload((20,), embedded(50_000, 64), 100, 64, vocabulary=50_000)
 TRANSFORMER = Workload((64,), embedded(8000, 128, transformer(128, 2, 4)), 50, 16, vocabulary=8000)
-LSTM_1 = Workload((28, 3), recurrent(layers.LSTM, 121, 121), 200, 1)
 LSTM = Workload((28, 28), recurrent(layers.LSTM, 121, 121), 100, 32)
 RESNET = Workload((32, 32, 3), residual(16, 32, 64), 30, 32)
 CNN = Workload((28, 28, 1), convolutional(32, 64), 100, 64)

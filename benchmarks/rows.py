@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,18 +17,12 @@ def arrays(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
     return {"x": x, "y": y, "batch_size": size}
 
 
-def generator(x: np.ndarray, y: np.ndarray, size: int, pause: float = 0) -> dict[str, Any]:
+def generator(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
     def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in itertools.cycle(range(0, len(x), size)):
-            if pause:
-                time.sleep(pause)
             yield x[start : start + size], y[start : start + size]
 
     return {"x": batches(), "steps_per_epoch": len(x) // size, "shuffle": False}
-
-
-def slow_generator(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
-    return generator(x, y, size, pause=0.01)
 
 
 def pipeline(x: np.ndarray, y: np.ndarray, size: int) -> dict[str, Any]:
@@ -106,13 +99,10 @@ ROWS = {
     "cnn": Row(models.CNN, strides=(1, 10)),
     "lstm": Row(models.LSTM),
     "wide": Row(models.WIDE),
-    "embedding": Row(models.EMBEDDING),
-    "lstm-1": Row(models.LSTM_1),
     "generator": Row(models.TABULAR, generator),
     "tf.data": Row(models.TABULAR, pipeline),
     "batch-callback": Row(models.TABULAR, with_batch_callback, strides=(1,)),
     "one-batch": Row(dataclasses.replace(models.TABULAR, batches=1), strides=(1,), calls=20),
-    "slow-input": Row(models.CNN, slow_generator, strides=(1, 10)),
 }
 if not IS_TENSORFLOW:
     del ROWS["tf.data"]

@@ -15,26 +15,11 @@ BACKEND = keras.config.backend()
 SECTIONS = {
     "warm": "warm.measure rows rounds batches engine",
     "cold": "cold.measure rows rounds",
-    "callbacks": "everyday.measure_callbacks rounds",
-    "peaks": "memory.measure_peaks",
-    "growth": "memory.measure_growth rounds",
-    "endurance": "memory.measure_endurance",
-    "saves": "saves.measure rounds",
-    "history": "saves.measure_history rounds",
+    "everyday": "everyday.measure rounds",
     "large": "large.measure rounds",
-} | {
-    "tensorflow": {
-        "wait": "warm.measure_wait rows rounds",
-        "engines": "engines.measure rounds",
-        "gan": "gan.measure rounds",
-        "lengths": "cold.measure_lengths rounds",
-        "sizes": "cold.measure_sizes rounds",
-        "recurrent": "recurrent.measure rounds",
-        "replays": "replays.measure",
-    },
-    "jax": {},
-    "torch": {},
-}[BACKEND]
+}
+if BACKEND == "tensorflow":
+    SECTIONS["engines"] = "engines.measure rounds"
 
 
 def device_name() -> str:
@@ -69,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"A large matrix product runs at {product_rate():.0f} GFLOP/s.")
     for section in options["only"]:
         path, *names = SECTIONS[section].split()
-        module, function = path.split(".")  # Imported late, since some need TensorFlow or JAX.
+        module, function = path.split(".")  # Imported late, since some need Unix.
         getattr(importlib.import_module(module), function)(*map(options.get, names))
 
 

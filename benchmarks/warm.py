@@ -1,12 +1,11 @@
 """Each row, warm, beside default and tuned `fit`."""
 
 import sys
-import time
 from typing import Any
 
 import keras
 import numpy as np
-from measuring import FitStopwatch, Ratio, in_turns, row, table
+from measuring import Ratio, in_turns, row, table
 from rows import ROWS, Row, Trainer, check_sides
 
 IS_TORCH = keras.config.backend() == "torch"
@@ -44,15 +43,3 @@ def described(flags: dict[str, Any]) -> str:
     stride = flags["steps_per_execution"]
     words = ["jit"] * (flags["jit_compile"] is True) + [f"{stride} steps"] * (stride > 1)
     return ", ".join(words) or "none"
-
-
-def measure_wait(names: list[str], rounds: int) -> None:
-    """Times what every other figure leaves out: `fit` from its last step until it returns."""
-    table("row", "`fit`'s steps, seconds", "its wait, as a share of that")
-    for name in names:
-        train, steps, waits = ROWS[name].trainer("fit"), [], []
-        for _ in range(rounds + 1):
-            train([watch := FitStopwatch()])
-            waits.append(time.perf_counter() - watch.ended)
-            steps.append(watch.ended - watch.started)
-        row(name, f"{np.median(steps[1:]):.1f}", Ratio.of(waits[1:], steps[1:]))
