@@ -1,6 +1,6 @@
 """Starts two workers on this machine, which train one model together, on any backend.
 
-On real hosts there is no launcher: docs/distribution.md has the command for each backend.
+On real hosts there is no launcher: docs/backends.md has the command for each backend.
 TensorFlow's workers listen on every interface, so run them behind a firewall.
 """
 
