@@ -320,7 +320,10 @@ class CustomFitModel:
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        metrics, step = self._inherited().metrics, state_of(self).update_step
+        # As `super().metrics`, at which `torch.compile` would cut the step into five graphs.
+        bases = type(self).__mro__[type(self).__mro__.index(CustomFitModel) + 1 :]
+        owner: Any = next(base for base in bases if "metrics" in vars(base))
+        metrics, step = owner.metrics.__get__(self), state_of(self).update_step
         return step.listed_metrics(metrics) if step else metrics
 
     @property

@@ -265,13 +265,18 @@ def test_a_run_resumes_exactly_on_either_engine(tmp_path, engines):
 
 @pytest.mark.slow
 def test_torch_compile_gets_as_few_graphs_as_in_fit():
-    def graphs(method, mixed=True, engine=None, **options):
+    class Subclass(kerasloop.CustomFitModel, keras.Sequential):
+        pass
+
+    def graphs(method, make=kerasloop.mix_in, engine=None, **options):
         torch.compiler.reset()
-        found, model = [], two_layers(mixed, jit_compile=engine is None)
+        found, model = [], make(two_layers(mixed=False))
+        model.compile("sgd", "mse", jit_compile=engine is None)
         options |= {"engine": engine} if engine else {}
         with torch.compiler.set_stance(force_backend=lambda graph, _: found.append(1) or graph):
             getattr(model, method)(X[:8], Y[:8], **FIT, **options)
         return len(found)
 
     ours = [graphs("fit"), graphs("fit_custom"), graphs("fit_custom", engine="compile")]
-    assert ours == [graphs("fit", mixed=False)] * 3
+    ours.append(graphs("fit_custom", lambda plain: Subclass([keras.Input((3,)), *plain.layers])))
+    assert ours == [graphs("fit", lambda plain: plain)] * 4
