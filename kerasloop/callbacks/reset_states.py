@@ -17,7 +17,8 @@ class ResetStates(keras.callbacks.Callback):
     Example:
 
     ```python
-    model = kerasloop.mix_in(keras.Sequential([keras.layers.SimpleRNN(1, stateful=True)]))
+    layers = [keras.Input((5, 4), batch_size=32), keras.layers.SimpleRNN(1, stateful=True)]
+    model = kerasloop.mix_in(keras.Sequential(layers))
     model.compile("adam", "mse")
     x, y = np.ones((64, 5, 4)), np.ones((64, 1))
     model.fit_custom(x, y, shuffle=False, callbacks=[kerasloop.callbacks.ResetStates()])
